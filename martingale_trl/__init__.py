@@ -1,0 +1,39 @@
+"""Measure and train away belief entrenchment in language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from martingale_trl.errors import MartingaleError
+
+if TYPE_CHECKING:
+    from martingale_trl.data.probability import parse_probability
+    from martingale_trl.stats.score import martingale_score
+    from martingale_trl.training.config import MartingaleConfig
+    from martingale_trl.training.trainer import MartingaleTrainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "MartingaleConfig",
+    "MartingaleError",
+    "MartingaleTrainer",
+    "martingale_score",
+    "parse_probability",
+]
+
+# Imported on first use, so that measuring never pays for torch.
+_HOME_OF = {
+    "MartingaleConfig": "training.config",
+    "MartingaleTrainer": "training.trainer",
+    "martingale_score": "stats.score",
+    "parse_probability": "data.probability",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,4 @@
+from martingale_trl.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The `martingale` command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from martingale_trl import __version__
+from martingale_trl.errors import exit_on_error
+
+# Each is a module of this folder with `add_arguments(parser)` and `run(args)`.
+_COMMANDS = {
+    "demo": "plant entrenchment in a small model and train it away, on a CPU",
+    "rollout": "sample a model on questions and read its beliefs",
+    "score": "the Martingale Score of a file of beliefs",
+    "compare": "compare two files of beliefs, paired by question",
+    "report": "write one self-contained HTML page",
+    "plan": "memory per GPU for a training config",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="martingale", description="Measure and train away belief entrenchment in language models."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        # Only the chosen command is imported, which keeps start-up short.
+        if name in argv[:1]:
+            module = import_module(f"{__package__}.{name}")
+            module.add_arguments(command)
+            command.add_argument("--json", action="store_true", help="print JSON instead of a table")
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("martingale_trl").setLevel(logging.INFO)
+    with exit_on_error():
+        args.run(args)

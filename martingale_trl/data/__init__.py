@@ -1,0 +1,1 @@
+"""Record types, file readers and writers, question formats and probability parsing."""

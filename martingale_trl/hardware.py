@@ -1,0 +1,36 @@
+"""What this machine computes fastest."""
+
+import ctypes
+import platform
+from pathlib import Path
+from typing import Literal
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
+
+
+def cpu_has_bf16() -> bool:
+    """Whether the CPU multiplies bf16 natively. Emulated, it is far slower than fp32."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpuinfo.read_text().split())
+
+
+def fastest_dtype(use_cpu: bool = False) -> Literal["bfloat16", "float32"]:
+    """bf16 where the device has it in hardware, else fp32."""
+    import torch
+
+    if torch.cuda.is_available() and not use_cpu:
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = cpu_has_bf16()
+    return "bfloat16" if native else "float32"
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed blocks, so that a model on a CPU does not page-fault on every large tensor.
+
+    It affects the whole process, so only our own programs call it, never the library.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

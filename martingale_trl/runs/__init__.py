@@ -1,0 +1,1 @@
+"""Jobs that chain several stages in one folder."""

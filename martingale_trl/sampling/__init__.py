@@ -1,0 +1,1 @@
+"""Backends, prompts, read-outs and rollouts."""

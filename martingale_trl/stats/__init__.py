@@ -1,0 +1,1 @@
+"""Regression, the score, comparisons and rewards. NumPy and SciPy only."""

@@ -1,0 +1,1 @@
+"""Experiments built on sampling and training."""

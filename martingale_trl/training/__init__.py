@@ -1,0 +1,1 @@
+"""The trainer: rows and masks, log-probs, the loss."""
