@@ -1,0 +1,90 @@
+"""Match a file's column names to the fields that we read."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from martingale_trl.data.cells import check_nesting, decode_json, is_empty, show
+from martingale_trl.data.records import FORMAT_VERSION, Prompt
+from martingale_trl.errors import MartingaleError
+
+Row = Mapping[str, Any]
+T = TypeVar("T")
+
+
+def plain_name(column: object) -> str:
+    """`Question ID`, `question_id` and `questionId` are one name."""
+    return re.sub(r"[\s_\ufeff\u200b-]", "", str(column)).casefold()
+
+
+class Columns:
+    """The columns of one row, which a layout claims by name. The rest become metadata."""
+
+    def __init__(self, columns: Iterable[str]) -> None:
+        self.all = list(columns)
+        self.unclaimed = self.all.copy()
+
+    def find(self, *names: str) -> list[str]:
+        wanted = {plain_name(name) for name in names}
+        return [column for column in self.all if plain_name(column) in wanted]
+
+    def claim(self, *names: str) -> list[str]:
+        found = self.find(*names)
+        self.unclaimed = [column for column in self.unclaimed if column not in found]
+        return found
+
+    def describe(self) -> str:
+        names = [show(column) for column in self.all[:20]]
+        return ", ".join(names) + (", ..." if len(self.all) > 20 else "") if names else "none"
+
+
+def read_field(row: Row, columns: list[str], convert: Callable[[Any, str], T | None]) -> T | None:
+    """The value of a field that may go by several names. Columns that disagree are refused."""
+    if len(columns) == 1:
+        return convert(row[columns[0]], columns[0])
+    result, origin = None, ""
+    for column in columns:
+        value = convert(row[column], column)
+        if value is None or value == "":
+            continue
+        if result is not None and value != result:
+            raise MartingaleError(
+                f"`{origin}` is {show(row[origin])} but `{column}` is {show(row[column])}, and both name the "
+                "same field; remove or rename one of the columns"
+            )
+        result, origin = value, column
+    return result
+
+
+def read_metadata(row: Row, packed: list[str], others: list[str]) -> dict[str, Any]:
+    """The contents of the `metadata` column, with the row's unclaimed columns."""
+    metadata = {}
+    for column in packed:
+        value = decode_json(row[column]) if isinstance(row[column], str) else row[column]
+        if isinstance(value, Mapping):
+            metadata.update(value)
+        elif not is_empty(value):
+            metadata[column] = value
+    for column in others:
+        metadata[column] = row[column]
+    check_nesting(metadata)
+    return metadata
+
+
+def check_version(value: Any, column: str) -> None:
+    if value == FORMAT_VERSION or is_empty(value):
+        return
+    version = str(value).strip().removesuffix(".0")
+    if version != str(FORMAT_VERSION):
+        fix = "upgrade martingale-trl" if version.isdecimal() else "correct or remove the column"
+        raise MartingaleError(
+            f"`{column}` is {show(value)}, but this release reads version {FORMAT_VERSION}; {fix}"
+        )
+
+
+def identity(content: Prompt) -> str:
+    """An id for a question that has none: the same in every file, whatever the order of rows."""
+    text = " ".join(content.split()) if isinstance(content, str) else json.dumps(content, sort_keys=True)
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]

@@ -1,0 +1,72 @@
+"""Rows from Parquet files and Hugging Face data sets. The slow imports wait until they are needed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.errors import MartingaleError
+
+_BATCH_ROWS = 1024
+
+
+def parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(_BATCH_ROWS):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise MartingaleError(
+            f"{name}: not a readable Parquet file ({error}); copy or write it again"
+        ) from None
+
+
+def saved_rows(folder: Path, name: str, split: str | None) -> Iterator[dict[str, Any]]:
+    if not any((folder / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+        raise MartingaleError(f"{name} is a folder, but not one written by `save_to_disk`; name a file in it")
+    import datasets
+
+    try:
+        dataset = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise MartingaleError(f"{name}: not a readable saved data set ({error}); save it again") from None
+    return _split_rows(dataset, name, split)
+
+
+def hub_rows(repository: str, split: str | None) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(repository, split=split)
+    except Exception as error:  # the Hub client and the builders share no base class
+        raise MartingaleError(
+            f"{repository}: there is no such file, and loading it as a Hub data set failed ({error}); "
+            "check the name, the split and your access"
+        ) from error
+    return _split_rows(dataset, repository, None)
+
+
+def check_only_split(name: str, split: str | None) -> None:
+    """Input without splits counts as `train`. Serving it as `test` too would evaluate on training rows."""
+    if split not in (None, "train"):
+        raise MartingaleError(
+            f"{name} has no splits, so no split {split!r}; give those rows as their own file"
+        )
+
+
+def _split_rows(dataset: Any, name: str, split: str | None) -> Iterator[dict[str, Any]]:
+    if not isinstance(dataset, dict):
+        if split != str(dataset.split):
+            check_only_split(name, split)
+    elif split is None and len(dataset) == 1:
+        [dataset] = dataset.values()
+    elif split in dataset:
+        dataset = dataset[split]
+    else:
+        asked = f", and no split {split!r}" if split else ""
+        raise MartingaleError(f"{name} has the splits {', '.join(dataset)}{asked}; choose one with `split`")
+    for batch in dataset.with_format(None).iter(_BATCH_ROWS):
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, values, strict=True))

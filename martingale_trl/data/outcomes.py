@@ -1,0 +1,57 @@
+"""Read how a question resolved: 1 if its first option came true, 0 if not, None if that is unknown."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from martingale_trl.data.cells import is_empty, show
+from martingale_trl.errors import MartingaleError
+
+_WORDS = dict.fromkeys(["yes", "y", "true", "t"], 1) | dict.fromkeys(["no", "n", "false", "f"], 0)
+_DIGITS = {
+    f"{digit}{zeros}": digit for digit in (0, 1) for zeros in ("", ".0", ",0", ".00", ",00", ".000", ",000")
+} | {"0%": 0, "100%": 1}
+# MKT is a market that closed at its price.
+_UNDECIDED = frozenset(
+    {"unresolved", "unknown", "open", "pending", "tbd", "?"}
+    | {"cancel", "canceled", "cancelled", "annulled", "ambiguous", "invalid", "void", "mkt"}
+)
+
+
+def to_outcome(value: Any, column: str, options: Sequence[str] = ()) -> int | None:
+    """`options` holds both options, only the first, or none. A value that names one is read by that name."""
+    if type(value) is int and 0 <= value <= 1:
+        return value
+    word = str(value).strip().casefold()
+    names = [option.strip().casefold() for option in options]
+    if value is not None and word in names:
+        return int(word == names[0])
+    if word in _DIGITS:
+        return _DIGITS[word]
+    if is_empty(value) or word in _UNDECIDED:
+        return None
+    first = names[0] if names else "yes"
+    if word in _WORDS and first in _WORDS and (isinstance(value, str) or _WORDS[first]):
+        return int(_WORDS[word] == _WORDS[first])
+    if len(names) == 1 and first not in _WORDS and word not in _WORDS and _is_a_name(value):
+        return 0
+    allowed = " or ".join(map(show, options)) if options else "yes or no"
+    raise MartingaleError(
+        f"`{column}` is {show(value)}, which is not an outcome; write 1 if the first option came true and 0 "
+        f"if not, or {allowed}, or leave it empty"
+    )
+
+
+def _is_a_name(value: Any) -> bool:
+    return isinstance(value, str) and any(letter.isalpha() for letter in value)
+
+
+def outcome_from_index(value: Any, column: str) -> int | None:
+    """From the position of the correct option, counted from 0."""
+    if is_empty(value):
+        return None
+    index = _DIGITS.get(str(value).strip())
+    if index is None:
+        raise MartingaleError(
+            f"`{column}` is {show(value)}; write 0 for the first option or 1 for the second"
+        )
+    return 1 - index

@@ -1,0 +1,43 @@
+"""Read and write files of records."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from typing import Any
+
+from martingale_trl.data.columns import Row
+from martingale_trl.data.jsonl_writer import write_rows
+from martingale_trl.data.record_layouts import BELIEF_COLUMNS, RecordLayout
+from martingale_trl.data.records import FORMAT_VERSION, Record
+from martingale_trl.data.sources import LocatedRows, Source, convert_rows, source_rows, without_lines
+
+_FIELDS = [field.name for field in fields(Record)]
+
+
+def read_records(source: Source, *, split: str | None = None) -> list[Record]:
+    """One Record for each row of a file, a saved data set or a Hub data set. Failed rows have `error` set."""
+    return list(iter_records(source, split=split))
+
+
+def iter_records(source: Source, *, split: str | None = None) -> Iterator[Record]:
+    """`read_records`, one row at a time. A bad row raises when it is reached."""
+    return _records(source_rows(source, split, BELIEF_COLUMNS), os.fspath(source))
+
+
+def records_from_rows(rows: Iterable[Row], source: str) -> list[Record]:
+    """One Record for each row in memory, in order. `source` names the input in errors."""
+    return list(_records(without_lines(rows), source))
+
+
+def record_to_row(record: Record) -> dict[str, Any]:
+    """The record as one row of a records file."""
+    return {"format_version": FORMAT_VERSION} | {name: getattr(record, name) for name in _FIELDS}
+
+
+def write_records(path: Source, records: Iterable[Record]) -> None:
+    """Write JSON Lines. The file appears whole or not at all."""
+    write_rows(path, map(record_to_row, records))
+
+
+def _records(rows: LocatedRows, name: str) -> Iterator[Record]:
+    return convert_rows(rows, name, lambda columns: RecordLayout(columns).record)
