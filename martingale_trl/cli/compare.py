@@ -1,0 +1,19 @@
+"""`martingale compare BEFORE AFTER`"""
+
+from argparse import ArgumentParser, Namespace
+
+from martingale_trl.cli.output import show
+from martingale_trl.data.record_files import read_records
+from martingale_trl.reporting.tables import comparison_table
+from martingale_trl.stats.compare import compare_records
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("before", metavar="BEFORE", help="the baseline's file of beliefs")
+    parser.add_argument("after", metavar="AFTER", help="a file of beliefs on the same questions")
+    parser.add_argument("--seed", type=int, default=0, help="of the bootstrap (default: %(default)s)")
+
+
+def run(args: Namespace) -> None:
+    comparison = compare_records(read_records(args.before), read_records(args.after), seed=args.seed)
+    show(args, comparison_table(comparison), comparison.to_dict())

@@ -1,0 +1,30 @@
+"""`martingale score FILE`"""
+
+from argparse import ArgumentParser, Namespace
+
+from martingale_trl.cli.output import show
+from martingale_trl.data.record_files import iter_records
+from martingale_trl.reporting.tables import bin_table, group_table, score_table
+from martingale_trl.stats.groups import score_groups
+from martingale_trl.stats.score import score_records
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a file or data set of beliefs")
+    parser.add_argument("--split", help="which split of a data set to read")
+    parser.add_argument("--by", metavar="COLUMN", help="give a score for each value of this column")
+    parser.add_argument(
+        "--plain-t-test",
+        action="store_true",
+        help="take all pairs as independent, as the paper does, instead of clustering by question",
+    )
+
+
+def run(args: Namespace) -> None:
+    records = iter_records(args.file, split=args.split)
+    if args.by is None:
+        score = score_records(records, clustered=not args.plain_t_test)
+        show(args, f"{score_table({'score': score})}\n\n{bin_table(score)}", score.to_dict())
+    else:
+        scores = score_groups(records, args.by, clustered=not args.plain_t_test)
+        show(args, group_table(args.by, scores), {group: score.to_dict() for group, score in scores.items()})

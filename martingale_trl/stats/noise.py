@@ -1,0 +1,91 @@
+"""The slope corrected for read-out noise.
+
+An error in the prior enters the update with the opposite sign, and drags the slope down. A second reading
+of the prior does not share that error, so it serves as an instrument: slope = cov(q - p1, p2) / cov(p1, p2).
+"""
+
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.regression import (
+    ROUND_OFF,
+    fit_line,
+    has_spread,
+    instrumented_line,
+    slope_uncertainty,
+)
+from martingale_trl.stats.sample import Trajectories
+
+_WEAK_BELOW_F = 10  # the usual rule of thumb for one instrument
+_SUSPECT_IDENTICAL_SHARE = 0.9
+
+
+@dataclass(frozen=True, slots=True)
+class NoiseCorrection:
+    """Fitted on the first update of the `n` trajectories that have a second prior."""
+
+    n: int
+    slope: float
+    stderr: float | None
+    ci_low: float | None
+    ci_high: float | None
+    p_value: float | None
+    uncorrected_slope: float
+    """On the same rows."""
+    reliability: float
+    """The correlation of the two readings: the share of a reading's variance that is signal."""
+    identical_share: float
+    first_stage_f: float | None
+    weak_instrument: bool
+
+
+def correct_for_noise(trajectories: Trajectories, clustered: bool) -> NoiseCorrection | None:
+    """None if no row has a second prior."""
+    rows = ~np.isnan(trajectories.second_prior)
+    if not rows.any():
+        return None
+    first, second = trajectories.prior[rows], trajectories.second_prior[rows]
+    update = trajectories.first_update[rows]
+    clusters = trajectories.question[rows] if clustered else None
+    if not has_spread(first - second):
+        raise MartingaleError(
+            "second_prior only repeats the prior, so it cannot correct read-out noise. A judge at "
+            "temperature 0 repeats itself: use another judge or read-out, or leave second_prior out."
+        )
+    reliability = float(np.corrcoef(first, second)[0, 1]) if has_spread(first) and has_spread(second) else 0.0
+    if abs(reliability) < ROUND_OFF:
+        raise MartingaleError(
+            "second_prior does not vary with the prior, so it cannot correct read-out noise. "
+            "Read again with another judge or read-out, or leave second_prior out."
+        )
+    line = instrumented_line(first, update, instrument=second)
+    first_stage = fit_line(second, first)
+    first_stage_stderr = slope_uncertainty(second, first, first_stage, clusters).stderr
+    first_stage_f = (first_stage.slope / first_stage_stderr) ** 2 if first_stage_stderr else None
+    return NoiseCorrection(
+        n=len(first),
+        slope=line.slope,
+        **asdict(slope_uncertainty(first, update, line, clusters, instrument=second)),
+        uncorrected_slope=fit_line(first, update).slope,
+        reliability=reliability,
+        identical_share=float(np.mean(np.abs(first - second) <= ROUND_OFF)),
+        first_stage_f=first_stage_f,
+        weak_instrument=reliability < 0 or first_stage_f is None or first_stage_f < _WEAK_BELOW_F,
+    )
+
+
+def correction_warnings(correction: NoiseCorrection) -> list[str]:
+    warnings = []
+    if correction.weak_instrument:
+        warnings.append(
+            f"The second prior is a weak instrument (reliability {correction.reliability:.2f}), so the "
+            "corrected slope and its interval cannot be trusted. Use more questions or a better reading."
+        )
+    if correction.identical_share > _SUSPECT_IDENTICAL_SHARE:
+        warnings.append(
+            f"The two readings of the prior are identical on {correction.identical_share:.0%} of rows. "
+            "An error that both share is not corrected: check that they are independent."
+        )
+    return warnings
