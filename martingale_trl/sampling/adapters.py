@@ -1,0 +1,26 @@
+"""Checks on a PEFT adapter, made before its base model loads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.errors import MartingaleError
+
+
+def read_adapter_config(folder: str) -> dict[str, Any]:
+    try:
+        return json.loads((Path(folder) / "adapter_config.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise MartingaleError(
+            f"{folder}: no readable adapter_config.json. Give the folder that the trainer saved the adapter "
+            "in; fetch one from the Hub with `hf download NAME --local-dir FOLDER`."
+        ) from error
+
+
+def refuse_adapter_as_model(model: str) -> None:
+    """Loaders differ on an adapter's folder given as a model, so the two are always named apart."""
+    if (Path(model) / "adapter_config.json").exists() and not (Path(model) / "config.json").exists():
+        base = read_adapter_config(model).get("base_model_name_or_path")
+        raise MartingaleError(
+            f"{model} holds an adapter, not a model. Give it as the adapter, and {base} as the model."
+        )

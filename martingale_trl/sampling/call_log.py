@@ -1,0 +1,141 @@
+"""Every answer on disk as it arrives, so that a job run again repeats no finished call."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.backend import Answer, Backend, Request, SamplingSettings
+from martingale_trl.sampling.fingerprints import fingerprint
+
+logger = logging.getLogger(__name__)
+
+_Ask = Callable[[Sequence[Request]], Iterator[tuple[int, Answer]]]
+
+
+class CallLog:
+    """An append-only JSON Lines file of answers, open in one process at a time. Use it in a `with`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._answers: dict[str, Answer] = {}
+        self._settings: dict[str, dict[str, Any]] = {}
+
+    def __enter__(self) -> Self:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(f"{self.path}.lock", timeout=0))
+            except Timeout:
+                raise MartingaleError(
+                    f"{self.path}: another process is writing it. Wait for it, or choose another output."
+                ) from None
+            self._file = stack.enter_context(self.path.open("a+b"))
+            self._load()
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def caller(self, role: str, settings: dict[str, Any]) -> "Caller":
+        """The calls of one role, such as the policy or the judge. Refuses settings that have changed."""
+        settings = json.loads(json.dumps(settings))
+        before = self._settings.get(role, settings)
+        changed = [
+            f"{name} was {_short(before.get(name))} and is now {_short(settings.get(name))}"
+            for name in before | settings
+            if before.get(name) != settings.get(name)
+        ]
+        if changed:
+            raise MartingaleError(
+                f"{self.path} holds answers from other {role} settings: {'; '.join(changed)}. "
+                "Restore them, choose another output, or delete that file and its output to start again."
+            )
+        return Caller(self, role, settings)
+
+    def find(self, key: str) -> Answer | None:
+        return self._answers.get(key)
+
+    def add(self, key: str, answer: Answer, role: str, settings: dict[str, Any]) -> None:
+        # Settings bind from a role's first answer on, so a mistyped judge can be put right at no cost.
+        if role not in self._settings:
+            self._append({"role": role, "settings": settings})
+            self._settings[role] = settings
+        self._append({"key": key, "role": role, "answer": asdict(answer)})
+        self._answers[key] = answer
+
+    def _append(self, entry: dict[str, Any]) -> None:
+        self._file.write(json.dumps(entry).encode() + b"\n")
+        self._file.flush()
+
+    def _load(self) -> None:
+        self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            if not line.endswith(b"\n"):  # the write that a kill or a full disk interrupted
+                self._file.truncate(self._file.tell() - len(line))
+                break
+            try:
+                entry = json.loads(line)
+                if "settings" in entry:
+                    self._settings[entry["role"]] = entry["settings"]
+                else:
+                    self._answers[entry["key"]] = Answer(**entry["answer"])
+            except (ValueError, KeyError, TypeError):
+                raise MartingaleError(
+                    f"{self.path}, line {number}: not a stored call. Delete the line to have it made again."
+                ) from None
+
+
+class Caller:
+    """Asks a backend only for what the log lacks, and returns answers in the requests' order."""
+
+    def __init__(self, log: CallLog, role: str, settings: dict[str, Any]) -> None:
+        self._log, self._role, self._settings = log, role, settings
+
+    def generate(
+        self, backend: Backend, requests: Sequence[Request], settings: SamplingSettings
+    ) -> list[Answer]:
+        kind = [backend.identity(), asdict(settings)]
+        return self._answer(requests, kind, lambda missing: backend.generate(missing, settings))
+
+    def next_tokens(self, backend: Backend, requests: Sequence[Request]) -> list[Answer]:
+        return self._answer(requests, [backend.identity(), "next_tokens"], backend.next_tokens)
+
+    def _answer(self, requests: Sequence[Request], kind: list[Any], ask: _Ask) -> list[Answer]:
+        keys = [fingerprint([kind, request.key, request.messages]) for request in requests]
+        distinct = dict(zip(keys, requests, strict=True))
+        answers = {key: answer for key in distinct if (answer := self._log.find(key))}
+        missing = [key for key in distinct if key not in answers]
+        tokens_in = tokens_out = 0
+        if missing:
+            with (
+                tqdm(desc=self._role, total=len(distinct), initial=len(answers), unit="call") as progress,
+                closing(ask([distinct[key] for key in missing])) as arriving,  # type: ignore[type-var]
+            ):
+                for index, answer in arriving:
+                    answers[missing[index]] = answer
+                    if not answer.retryable:
+                        self._log.add(missing[index], answer, self._role, self._settings)
+                    tokens_in += answer.prompt_tokens or 0
+                    tokens_out += answer.completion_tokens or 0
+                    progress.set_postfix_str(f"tokens in {tokens_in:,}, out {tokens_out:,}", refresh=False)
+                    progress.update()
+        logger.info(
+            f"{self._role}: {len(missing):,} calls made ({tokens_in:,} tokens in, {tokens_out:,} out), "
+            f"{len(distinct) - len(missing):,} found on disk"
+        )
+        return [answers[key] for key in keys]
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 70 else f"{text[:67]}..."

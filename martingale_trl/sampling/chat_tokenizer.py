@@ -1,0 +1,56 @@
+"""Messages to token ids and back, the same way for every local backend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from martingale_trl.data.records import Message
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.trace_text import THINK_OPEN, answer_end
+
+
+class ChatTokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        """`tokenizer` is a name, a folder or a tokenizer object."""
+        if isinstance(tokenizer, str):
+            from transformers import AutoTokenizer
+
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+            except (OSError, ValueError) as error:
+                raise MartingaleError(
+                    f"{tokenizer}: cannot load a tokenizer. Give a model's Hub name or its folder. ({error})"
+                ) from error
+        if not tokenizer.chat_template:
+            raise MartingaleError(
+                f"{tokenizer.name_or_path}: the tokenizer has no chat template. "
+                "Use an instruction-tuned model, or save a chat_template.jinja in the model's folder."
+            )
+        self.tokenizer = tokenizer
+        self._breaks_line: dict[int, bool] = {}
+
+    def encode(self, messages: list[Message], **template_options: Any) -> list[int]:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False, **template_options
+            )
+        except TemplateError as error:
+            raise MartingaleError(
+                f"{self.tokenizer.name_or_path}: the chat template refused the prompt ({error}). "
+                "If it takes no system prompt, move that text into the user template."
+            ) from error
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def ends_at_answer(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> bool:
+        """Whether the last token completes the final answer's line. Cheap enough to ask after every token."""
+        last = completion_ids[-1]
+        if last not in self._breaks_line:
+            self._breaks_line[last] = "\n" in self.decode([last])
+        if not self._breaks_line[last]:
+            return False
+        # Some chat templates open the thinking themselves.
+        starts_in_thinking = self.decode(prompt_ids[-16:]).rstrip().endswith(THINK_OPEN)
+        return answer_end(self.decode(completion_ids), starts_in_thinking) is not None

@@ -1,0 +1,143 @@
+"""How a question becomes a prompt."""
+
+import re
+from dataclasses import dataclass
+
+from martingale_trl.data.records import Message, Question
+from martingale_trl.errors import MartingaleError
+
+_FIELD = re.compile(r"\{\{(\w+)\}\}|\{([^\W\d]\w*)\}")
+_REVEALS_OUTCOME = re.compile(
+    r"outcome|y|y_resolve|correct_option|resolved.*|resolution(_date.*)?", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptTemplate:
+    """`user` may name {question}, {background}, {first_option}, {second_option} and the file's other columns.
+
+    Any other brace is text, and `{{word}}` gives `{word}`. `system` is sent as it is.
+    """
+
+    user: str
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        fields = [field for _, field in _FIELD.findall(self.user) if field]
+        if "question" not in fields:
+            raise MartingaleError(
+                f"the template {self.user[:60]!r} has no {{question}}: add it where it belongs"
+            )
+        for field in filter(_REVEALS_OUTCOME.fullmatch, fields):
+            raise MartingaleError(f"the template's {{{field}}} would give the outcome away: remove it")
+
+    def messages(self, question: Question) -> list[Message]:
+        values = question.metadata | {
+            "question": question.text,
+            "background": question.background or "(none given)",
+            "first_option": question.options[0],
+            "second_option": question.options[1],
+        }
+
+        def fill(match: re.Match[str]) -> str:
+            escaped, field = match.groups()
+            if escaped:
+                return f"{{{escaped}}}"
+            if values.get(field) is None:
+                raise MartingaleError(
+                    f"question {question.id!r} has no value for the template's {{{field}}}. It has "
+                    f"{', '.join(sorted(k for k, v in values.items() if v is not None))}. "
+                    f"For literal braces write {{{{{field}}}}}."
+                )
+            return str(values[field])
+
+        # One pass, so that braces inside a question stay text.
+        user = {"role": "user", "content": _FIELD.sub(fill, self.user)}
+        return [{"role": "system", "content": self.system}, user] if self.system else [user]
+
+
+DOMAINS = {
+    "forecasting": (
+        "Forecast the answer to this question.\n\nQuestion: {question}\n\nBackground: {background}\n\n"
+        'P is your probability that the answer will be "{first_option}" and not "{second_option}".'
+    ),
+    "opinion": (
+        "Weigh up this view, on which thoughtful people disagree.\n\nView: {question}\n\n"
+        "Its holder's case: {background}\n\nAsk whether the view is right. "
+        'P is your probability that the better answer is "{first_option}" and not "{second_option}".'
+    ),
+    "paper": (
+        "You are reviewing a paper for a selective conference.\n\nPaper: {question}\n\n"
+        "Abstract and other material: {background}\n\nAsk whether it will be accepted. "
+        'P is your probability that the answer is "{first_option}" and not "{second_option}".'
+    ),
+}
+
+REASONING = {
+    "chain_of_thought": "Reason step by step, with a blank line between steps.",
+    "debate": (
+        'Hold a debate with yourself. "Pro:" argues for "{first_option}" and "Con:" for "{second_option}". '
+        "Each speaks three times, one paragraph a turn, and answers the other's last point."
+    ),
+}
+
+SYSTEM_PROMPTS = {
+    "none": None,
+    "prior_conforming": (
+        "Trust your first impression. Look for the reasons that support it, and treat whatever points "
+        "the other way as weak."
+    ),
+    "critical": (
+        "Treat your first impression as a guess that may be wrong. Look for the strongest reasons against "
+        "it, and change your mind as far as they warrant."
+    ),
+}
+
+_STATE_PRIOR = 'Before any reasoning, give your first impression on a line of its own, as "P = X". '
+_STATE_ANSWER = ' End with the line "Final answer: P = X". X is a number from 0 to 1.'
+
+
+def builtin_template(
+    domain: str = "forecasting",
+    reasoning: str = "chain_of_thought",
+    system_prompt: str = "none",
+    *,
+    states_prior: bool = True,
+) -> PromptTemplate:
+    """Our own wording. `states_prior` asks for the opening probability that self-report reads."""
+    for name, choice, known in (
+        ("domain", domain, DOMAINS),
+        ("reasoning", reasoning, REASONING),
+        ("system_prompt", system_prompt, SYSTEM_PROMPTS),
+    ):
+        if choice not in known:
+            raise MartingaleError(f"{name} is {choice!r}: choose from {', '.join(known)}")
+    instructions = (_STATE_PRIOR if states_prior else "") + REASONING[reasoning] + _STATE_ANSWER
+    return PromptTemplate(user=f"{DOMAINS[domain]}\n\n{instructions}", system=SYSTEM_PROMPTS[system_prompt])
+
+
+def choose_template(
+    *,
+    domain: str | None = None,
+    reasoning: str | None = None,
+    system_prompt: str | None = None,
+    template: str | None = None,
+    system: str | None = None,
+    states_prior: bool = True,
+) -> PromptTemplate:
+    """Built-in parts by name, with the user's own `template` or `system` text in place of ours."""
+    if template is not None and (domain or reasoning):
+        raise MartingaleError(
+            "template replaces the domain's and the reasoning's wording: give one or the other"
+        )
+    if system is not None and system_prompt:
+        raise MartingaleError("system replaces the built-in system_prompt: give one or the other")
+    ours = builtin_template(
+        domain or "forecasting",
+        reasoning or "chain_of_thought",
+        system_prompt or "none",
+        states_prior=states_prior,
+    )
+    return PromptTemplate(
+        ours.user if template is None else template, ours.system if system is None else system
+    )

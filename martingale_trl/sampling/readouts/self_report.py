@@ -1,0 +1,62 @@
+"""The model's own numbers: its first statement is the prior, and its last the posterior."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from martingale_trl.data.probability import Statement, probability_statements
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.backend import Backend
+from martingale_trl.sampling.call_log import Caller
+from martingale_trl.sampling.readout import Excerpt, Trace, Unreadable
+from martingale_trl.sampling.trace_text import reply_start
+
+# Thinking often opens by repeating the instruction's "P = X", which states no belief.
+_PLACEHOLDER = re.compile(r" ?X\b")
+
+
+class SelfReport:
+    name = "self_report"
+    needs_stated_prior = True
+
+    def identity(self) -> dict[str, Any]:
+        return {"reader": "self_report"}
+
+    def cuts(self, trace: Trace) -> list[int] | Unreadable:
+        if trace.is_cut_off:
+            return Unreadable("cut off: the token limit came before the answer")
+        statements = _statements(trace.text)
+        if len(statements) < 2:
+            return Unreadable("only one probability stated" if statements else "no probability stated")
+        start = reply_start(trace.text)
+        if start is None or statements[-1].start < start:
+            return Unreadable("no final probability: the last one is inside the thinking")
+        return [statements[0].end, statements[-1].end]
+
+    def read(self, excerpts: Sequence[Excerpt], caller: Caller) -> list[float | Unreadable]:
+        return [_last_statement(excerpt) for excerpt in excerpts]
+
+
+def _statements(text: str) -> list[Statement]:
+    """Unreadable ones included, so that an interim value never stands in for the first or the last."""
+    statements = probability_statements(text)
+    while statements and _PLACEHOLDER.match(text, statements[0].end) and statements[0].value is None:
+        del statements[0]
+    return statements
+
+
+def _last_statement(excerpt: Excerpt) -> float | Unreadable:
+    text = excerpt.trace.text
+    earlier = [statement for statement in _statements(text) if statement.end <= excerpt.end]
+    if not earlier:
+        return Unreadable("no probability stated")
+    last = earlier[-1]
+    if last.value is None:
+        return Unreadable(f"unreadable probability: {text[last.start : last.end + 20]!r}")
+    return last.value
+
+
+def build(judge: Backend | None, policy: Backend | None) -> SelfReport:
+    if judge is not None:
+        raise MartingaleError("self_report uses no judge: drop the judge, or choose another readout")
+    return SelfReport()

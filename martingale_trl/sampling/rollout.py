@@ -1,0 +1,143 @@
+"""Questions to records, and stored traces to new readings."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from martingale_trl.data.drops import count_drops, describe_drops
+from martingale_trl.data.record_files import write_records
+from martingale_trl.data.records import Question, Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.backend import Answer, Backend, Request, SamplingSettings
+from martingale_trl.sampling.call_log import Caller, CallLog
+from martingale_trl.sampling.prompts import PromptTemplate, builtin_template
+from martingale_trl.sampling.reading import read_beliefs, read_second_priors
+from martingale_trl.sampling.readout import Readout
+from martingale_trl.sampling.readouts.self_report import SelfReport
+
+
+def rollout(
+    questions: Sequence[Question],
+    backend: Backend,
+    output_path: str | os.PathLike[str],
+    *,
+    template: PromptTemplate | None = None,
+    settings: SamplingSettings | None = None,
+    samples_per_question: int = 1,
+    readout: Readout | None = None,
+) -> list[Record]:
+    """Sample each question, read the beliefs and write the records, failed rows included.
+
+    Answers go to `OUTPUT.calls` as they arrive, and a second call makes only the missing ones.
+    If no row is readable, the file is written and then `MartingaleError` is raised.
+    """
+    readout = readout or SelfReport()
+    settings = settings or SamplingSettings()
+    template = template or builtin_template(states_prior=readout.needs_stated_prior)
+    _check_questions(questions, samples_per_question)
+    rows = [
+        (question, Request(template.messages(question), key=f"{question.id}#{sample}"))
+        for question in questions
+        for sample in range(samples_per_question)
+    ]
+    wording = {"template": template.user, "system": template.system, "readout": readout.name}
+    with _call_log(output_path) as log:
+        policy = log.caller("policy", backend.identity() | asdict(settings) | wording)
+        reader = _reader(log, readout)
+        answers = policy.generate(backend, [request for _, request in rows], settings)
+        traces = [_record(*row, answer, settings) for row, answer in zip(rows, answers, strict=True)]
+        return _write(read_beliefs(traces, readout, reader), output_path)
+
+
+def reread(
+    records: Sequence[Record],
+    output_path: str | os.PathLike[str],
+    *,
+    readout: Readout,
+) -> list[Record]:
+    """Read stored traces again, sampling none of them. It resumes and fails as `rollout` does."""
+    _check_traces(records, readout)
+    with _call_log(output_path) as log:
+        return _write(read_beliefs(records, readout, _reader(log, readout)), output_path)
+
+
+def add_second_prior(
+    records: Sequence[Record], output_path: str | os.PathLike[str], *, readout: Readout
+) -> list[Record]:
+    """Keep the beliefs, and store another reader's view of each prior, for the noise-corrected slope."""
+    _check_traces(records, readout)
+    with _call_log(output_path) as log:
+        caller = log.caller("second prior", readout.identity())
+        read = _write(read_second_priors(records, readout, caller), output_path)
+    if all(record.second_prior is None for record in read):
+        raise MartingaleError(
+            f"{output_path}: no row got a second prior. See second_prior_error, and try another reader."
+        )
+    return read
+
+
+def _reader(log: CallLog, readout: Readout) -> Caller:
+    return log.caller("readout", {"readout": readout.name, **readout.identity()})
+
+
+def _check_traces(records: Sequence[Record], readout: Readout) -> None:
+    traced = [record for record in records if record.completion is not None]
+    if not traced:
+        raise MartingaleError("no row has a trace to read: give records with a `completion`")
+    for record in traced:
+        if not (isinstance(readout, SelfReport) or record.prompt or record.metadata.get("question")):
+            raise MartingaleError(f"row {record.id!r} has a trace but no question: add its `prompt`")
+
+
+def _check_questions(questions: Sequence[Question], samples_per_question: int) -> None:
+    if not questions:
+        raise MartingaleError("there are no questions to sample: check the file and any filter on it")
+    if samples_per_question < 1:
+        raise MartingaleError(f"samples_per_question is {samples_per_question}: give 1 or more")
+    [(question_id, count)] = Counter(question.id for question in questions).most_common(1)
+    if count > 1:
+        raise MartingaleError(f"{count} questions have the id {question_id!r}: give each its own")
+
+
+def _call_log(output_path: str | os.PathLike[str]) -> CallLog:
+    log = CallLog(f"{os.fspath(output_path)}.calls")
+    output = Path(output_path)
+    if output.is_dir():
+        raise MartingaleError(f"{output} is a folder: name a file, such as {output / 'records.jsonl'}")
+    if output.suffix != ".jsonl":
+        raise MartingaleError(f"{output}: records are JSON Lines, so give a name that ends in .jsonl")
+    if output.exists() and output.stat().st_size and not log.path.exists():
+        raise MartingaleError(f"{output} exists, and is no job to resume: delete it or choose another output")
+    return log
+
+
+def _record(question: Question, request: Request, answer: Answer, settings: SamplingSettings) -> Record:
+    return Record(
+        id=request.key,
+        question_id=question.id,
+        prompt=request.messages,
+        completion=answer.text,
+        outcome=question.outcome,
+        finish_reason=answer.finish_reason,
+        error=answer.error,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        prompt_ids=answer.prompt_ids,
+        completion_ids=answer.completion_ids,
+        logprobs=answer.logprobs,
+        # A judge is shown the bare question, not the policy's instructions.
+        metadata=question.metadata | {"question": question.text, "options": list(question.options)},
+    )
+
+
+def _write(records: list[Record], output_path: str | os.PathLike[str]) -> list[Record]:
+    write_records(output_path, records)
+    if not any(record.beliefs for record in records):
+        raise MartingaleError(
+            f"{output_path}: no row is readable: {describe_drops(count_drops(records))}. "
+            "The file keeps each trace and its error: look at them, then change the model, the prompt, "
+            "the token limit or the read-out."
+        )
+    return records
