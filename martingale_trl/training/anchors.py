@@ -1,0 +1,185 @@
+"""Log-probs of the frozen models that the loss compares the policy with.
+
+They are computed once, before the first update, and stored under each row's content. So they meet
+their own row however it is shuffled, no frozen model stays in memory, and KL and PPO share one pass
+wherever their models coincide.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from numpy.typing import NDArray
+from peft import PeftConfig, PeftModel
+from safetensors.numpy import load_file, save_file
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from transformers import BitsAndBytesConfig
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.training import _trl
+from martingale_trl.training.batches import MicroBatch, Schedule
+from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.logprobs import TokenScorer
+from martingale_trl.training.models import Model, adapter_off_is_base, load_model, zero_stage
+from martingale_trl.training.round import Round
+from martingale_trl.training.rows import Row
+
+logger = logging.getLogger(__name__)
+
+Source = Literal["start", "adapter_off", "ref_model"]
+_Scorer = Callable[[Sequence[Row]], Sequence[Tensor]]
+
+_FILE_NAME = "anchor_logps.v1.safetensors"
+
+
+def _key(source: Source, row: Row) -> str:
+    return f"{source}/{row.key}"
+
+
+class Anchors:
+    def __init__(
+        self,
+        args: MartingaleConfig,
+        adapter: PeftConfig | None,
+        adapter_is_new: bool,
+        ref_model: str | Model | None,
+        quantization: BitsAndBytesConfig | None,
+    ) -> None:
+        self._args, self._ref_model, self._quantization = args, ref_model, quantization
+        self._logps: dict[str, NDArray[np.float32]] = {}
+        self._requests: list[tuple[Schedule, int | None]] = []
+        self._uncovered: set[Round] = set()
+        self.policy_has_moved = False
+
+        # The adapter-off model stays at hand all through training, so it stands in wherever it is equal.
+        adapter_is_identity = adapter_is_new and getattr(adapter, "init_lora_weights", False) is not False
+        start: Source = "adapter_off" if adapter_is_identity and adapter_off_is_base(adapter) else "start"
+        self._old: Source | None = start if args.clip_epsilon > 0 else None
+        self._reference: Source | None
+        if ref_model is not None and (args.beta == 0 or args.kl_reference == "start"):
+            raise MartingaleError("ref_model would go unused. It needs beta > 0 and kl_reference='base'.")
+        if args.beta == 0:
+            self._reference = None
+        elif ref_model is not None:
+            self._reference = "ref_model"
+        elif args.kl_reference == "start" or adapter is None or adapter_is_identity:
+            self._reference = start
+        elif adapter_off_is_base(adapter):
+            self._reference = "adapter_off"
+        else:
+            raise MartingaleError(
+                "this adapter changes the base weights, so turning it off does not give the base model. "
+                "Pass ref_model, or use kl_reference='start'."
+            )
+        self._sources = sorted({source for source in (self._old, self._reference) if source is not None})
+
+    def request(self, schedule: Schedule, steps: int | None = None) -> None:
+        """Note rows to score at the next forward pass: before that, DeepSpeed has no engine to run."""
+        self._requests.append((schedule, steps))
+
+    def request_for_training(self, first_epoch: Schedule, evaluations: Sequence[Schedule]) -> None:
+        if "start" not in self._sources:
+            self.request(first_epoch, self._args.max_steps if self._args.max_steps > 0 else None)
+            return
+        if self.policy_has_moved and not self._has("start", first_epoch, None):
+            raise MartingaleError(
+                "the training rows, or the settings that tokenise them, differ from those that this round "
+                "began with. Restore them, or begin a new round with a new trainer."
+            )
+        # The starting policy will be gone by the first evaluation, or when a resumed run takes more steps.
+        for schedule in (first_epoch, *evaluations):
+            self.request(schedule)
+
+    def score_requested(self, model: nn.Module, scorer: TokenScorer, accelerator: Accelerator) -> None:
+        while self._requests:
+            schedule, steps = self._requests.pop(0)
+            for source in self._sources:
+                if self._has(source, schedule, steps):
+                    continue
+                if source == "start" and self.policy_has_moved:
+                    self._uncovered.add(schedule.round)
+                    logger.warning(
+                        "These rows were not scored before training began, so their loss and KL cannot be "
+                        "computed. Give them to the trainer as eval_dataset from the start."
+                    )
+                    continue
+                with torch.no_grad(), self._scorer_for(source, model, scorer, accelerator) as score:
+                    self._store(source, schedule.micro_batches(steps), score)
+
+    def cover(self, round_: Round) -> bool:
+        return round_ not in self._uncovered
+
+    def lookup(self, batch: MicroBatch) -> tuple[list[Tensor] | None, list[Tensor] | None]:
+        """The rows' old log-probs and their reference log-probs; None where the loss has no use for them."""
+
+        def logps_of(source: Source | None) -> list[Tensor] | None:
+            if source is None or not self.cover(batch.round):
+                return None
+            return [torch.tensor(self._logps[_key(source, row)]) for row in batch.rows]
+
+        return logps_of(self._old), logps_of(self._reference)
+
+    def save(self, checkpoint: Path) -> None:
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        save_file(self._logps, checkpoint / _FILE_NAME)
+
+    def load(self, checkpoint: Path) -> None:
+        if not (checkpoint / _FILE_NAME).exists():
+            raise MartingaleError(
+                f"{checkpoint} has no {_FILE_NAME}, so it is not a whole MartingaleTrainer checkpoint. "
+                "To start a new round from its weights, pass it as the model."
+            )
+        self._logps |= load_file(checkpoint / _FILE_NAME)
+        self.policy_has_moved = True
+
+    def _has(self, source: Source, schedule: Schedule, steps: int | None) -> bool:
+        rows = schedule.round.rows
+        return all(_key(source, rows[i]) in self._logps for step in schedule.steps[:steps] for i in step)
+
+    def _store(self, source: Source, batches: list[MicroBatch], score: _Scorer) -> None:
+        quiet = self._args.disable_tqdm or not self._args.should_log
+        found = [
+            (_key(source, row), logps.cpu().numpy())
+            for batch in tqdm(batches, desc="Reference log-probs", disable=quiet)
+            for row, logps in zip(batch.rows, score(batch.rows), strict=True)
+            if batch.weight
+        ]
+        # Every rank keeps every row: the next epoch deals them anew.
+        self._logps = dict(gather_object(found)) | self._logps
+
+    @contextmanager
+    def _scorer_for(
+        self, source: Source, model: nn.Module, scorer: TokenScorer, accelerator: Accelerator
+    ) -> Iterator[_Scorer]:
+        if source == "ref_model":
+            with accelerator.autocast():
+                yield self._ref_model_scorer(accelerator)
+            return
+        policy: PeftModel = accelerator.unwrap_model(model)
+        was_training = model.training
+        model.eval()
+        try:
+            with policy.disable_adapter() if source == "adapter_off" else nullcontext():
+                yield partial(scorer, model)
+        finally:
+            model.train(was_training)
+
+    def _ref_model_scorer(self, accelerator: Accelerator) -> _Scorer:
+        """A model given by name is loaded for this pass only."""
+        reference = self._ref_model
+        if isinstance(reference, str):
+            reference = load_model(reference, self._args, self._quantization, frozen=True)
+        scorer = TokenScorer(reference, self._args)
+        if zero_stage(self._args) == 3:
+            return partial(scorer, _trl.prepare_deepspeed(reference, accelerator))
+        if not getattr(reference, "hf_device_map", None):
+            reference = reference.to(self._args.device)
+        return partial(scorer, reference.eval())

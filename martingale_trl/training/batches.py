@@ -1,0 +1,150 @@
+"""Which rows each rank trains on, step by step.
+
+Every rank derives the same schedule from the seed. So a step's rows, advantages and denominator do
+not depend on how the step is split over ranks and accumulation, and no rank has to ask another.
+"""
+
+import heapq
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.rewards import compute_advantages
+from martingale_trl.training.config import MartingaleConfig, reward_settings
+from martingale_trl.training.round import Round
+from martingale_trl.training.rows import Row
+
+logger = logging.getLogger(__name__)
+
+_SMALLEST_SOUND_FIT = 64
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """The rows of one forward pass."""
+
+    round: Round
+    rows: list[Row]
+    advantages: list[float]
+    weight: float
+    """Each row's share of the step's mean: 1 / rows in the global batch. 0 for a filler."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One pass over a round. A step is `passes_per_step` forward passes on each of the ranks."""
+
+    round: Round
+    args: MartingaleConfig
+    rows_per_pass: int
+    passes_per_step: int
+    shuffle_seed: tuple[int, int] | None
+    refit_each_step: bool
+
+    @classmethod
+    def for_training(cls, round: Round, args: MartingaleConfig, rows_per_pass: int, epoch: int) -> "Schedule":
+        seed = args.seed if args.data_seed is None else args.data_seed
+        return cls(
+            round,
+            args,
+            rows_per_pass,
+            passes_per_step=args.gradient_accumulation_steps,
+            shuffle_seed=None if args.train_sampling_strategy == "sequential" else (seed, epoch),
+            refit_each_step=args.ols_scope == "batch",
+        )
+
+    @classmethod
+    def for_evaluation(cls, round: Round, args: MartingaleConfig) -> "Schedule":
+        """All rows as a single step."""
+        rows_per_pass = args.per_device_eval_batch_size
+        passes = math.ceil(len(round.rows) / (rows_per_pass * args.world_size))
+        return cls(round, args, rows_per_pass, passes, shuffle_seed=None, refit_each_step=False)
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.rows_per_pass * self.passes_per_step * self.args.world_size
+
+    @cached_property
+    def steps(self) -> list[list[int]]:
+        """Each step's global batch, as indices into the round's rows."""
+        groups: dict[bytes | int, list[int]] = {}
+        for index in range(len(self.round.rows)):
+            groups.setdefault(self._group_of(index), []).append(index)
+        shuffled = list(groups.values())
+        if self.shuffle_seed is not None:
+            np.random.default_rng(self.shuffle_seed).shuffle(shuffled)
+        order = [index for group in shuffled for index in group]
+        return [order[i : i + self.rows_per_step] for i in range(0, len(order), self.rows_per_step)]
+
+    @cached_property
+    def advantages(self) -> list[dict[int, float]]:
+        """For each step, its rows' advantages by index."""
+        return [dict(zip(step, self._advantages_of(step), strict=True)) for step in self.steps]
+
+    def micro_batches(self, steps: int | None = None) -> list[MicroBatch]:
+        """This rank's forward passes for the first `steps` steps. Every rank gets the same number."""
+        rows, batches = self.round.rows, []
+        for step, advantages in zip(self.steps[:steps], self.advantages, strict=False):
+            for share in self._deal(step)[self.args.process_index :: self.args.world_size]:
+                # A rank that skipped a pass would hang the others under ZeRO-3, so it runs a weightless row.
+                chosen = share or [min(step, key=lambda index: len(rows[index]))]
+                weight = 1 / len(step) if share else 0.0
+                batches.append(
+                    MicroBatch(self.round, [rows[i] for i in chosen], [advantages[i] for i in chosen], weight)
+                )
+        return batches
+
+    def check_batch_fits(self) -> None:
+        """Warn where refitting on each step is unsound, and fail where it leaves nothing to learn."""
+        if not self.refit_each_step:
+            return
+        flat = sum(not any(step.values()) for step in self.advantages)
+        if flat == len(self.steps):
+            raise MartingaleError(
+                f"every advantage is zero: no global batch of {self.rows_per_step} rows has the spread to "
+                "fit a reward on. Use ols_scope='round', or a larger batch."
+            )
+        if flat and self.args.should_log:
+            logger.warning(f"{flat} of {len(self.steps)} steps have no spread to fit, so zero advantages.")
+        if self.rows_per_step < _SMALLEST_SOUND_FIT and self.args.should_log:
+            logger.warning(
+                f"ols_scope='batch' fits on only {self.rows_per_step} rows. A row then predicts its own "
+                f"update, which rewards not updating. Use ols_scope='round', or {_SMALLEST_SOUND_FIT} rows."
+            )
+
+    def _group_of(self, index: int) -> bytes | int:
+        return self.round.rows[index].prompt_ids.tobytes() if self.args.share_prompts else index
+
+    def _advantages_of(self, step: list[int]) -> Iterable[float]:
+        if not self.refit_each_step:
+            return self.round.advantages.values[step].tolist()
+        records = [self.round.rows[index].record for index in step]
+        try:
+            return compute_advantages(records, reward_settings(self.args)).values.tolist()
+        except MartingaleError:  # No line fits these priors. `check_batch_fits` counts such steps.
+            return [0.0] * len(step)
+
+    def _deal(self, step: list[int]) -> list[list[int]]:
+        """Split a step into passes of about equal tokens: the longest rows first, each to the lightest."""
+
+        def tokens(indices: list[int]) -> int:
+            return sum(len(self.round.rows[index]) for index in indices)
+
+        passes: list[list[int]] = [[] for _ in range(self.passes_per_step * self.args.world_size)]
+        open_passes = [(0, number) for number in range(len(passes))]
+        for group in sorted((list(g) for _, g in groupby(step, self._group_of)), key=tokens, reverse=True):
+            while group:
+                load, number = heapq.heappop(open_passes)
+                room = self.rows_per_pass - len(passes[number])
+                taken, group = group[:room], group[room:]
+                passes[number] += taken
+                if len(taken) < room:
+                    heapq.heappush(open_passes, (load + tokens(taken), number))
+        # Ranks wait for each other after every pass, so like sizes run side by side.
+        return sorted(passes, key=tokens, reverse=True)

@@ -1,0 +1,136 @@
+"""The trainer's settings."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from trl import SFTConfig
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.hardware import fastest_dtype
+from martingale_trl.stats.rewards import REWARDS, RewardSettings
+
+
+def _setting(default: Any, help: str, *, choices: tuple[str, ...] | None = None) -> Any:
+    return field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
+
+
+@dataclass
+class MartingaleConfig(SFTConfig):
+    """Settings for `MartingaleTrainer`: those of TRL's `SFTConfig`, and the ones below."""
+
+    # The reward
+    reward_mode: str = _setting("martingale", "The reward to train on.", choices=tuple(REWARDS))
+    info_coef: float = _setting(0.0, "Weight of the penalty on updates smaller than info_eps.")
+    info_eps: float = _setting(0.02, "The smallest update that counts as an update.")
+    brier_source: str = _setting(
+        "posterior",
+        "Which forecast the Brier reward scores: the read-out's, or the model's stated_probability.",
+        choices=("posterior", "stated"),
+    )
+    combined_weight: float = _setting(0.5, "The martingale reward's weight in the combined reward.")
+    ols_scope: str = _setting(
+        "round",
+        "Fit, centre and scale on all rows, or anew on each optimiser step's rows.",
+        choices=("round", "batch"),
+    )
+    scale_rewards: str = _setting(
+        "none", "Whether to divide centred rewards by their standard deviation.", choices=("none", "std")
+    )
+    reward_scale: float = _setting(1.0, "Factor on every advantage.")
+
+    # The credit mask
+    answer_credit_tokens: int | None = _setting(None, "Credit only this many last tokens of a completion.")
+    credit_content_only: bool = _setting(False, "Give no credit to special and whitespace tokens.")
+
+    # The loss
+    logprob_reduction: str = _setting(
+        "mean", "How a row's credited log-probs are joined.", choices=("mean", "sum")
+    )
+    temperature: float | None = _setting(
+        None, "Divides the logits. By default each row's own sampling temperature, else 1."
+    )
+    clip_epsilon: float = _setting(0.0, "The PPO clip range. 0 is plain REINFORCE.")
+    beta: float = _setting(0.1, "Weight of the per-token KL term. 0 skips the reference pass.")
+    kl_reference: str = _setting(
+        "base", "The base model, or the policy at the start of the round.", choices=("base", "start")
+    )
+    kl_scope: str = _setting(
+        "completion", "The tokens that the KL term averages over.", choices=("completion", "credited")
+    )
+    disable_dropout: bool = _setting(False, "Turn off dropout, the adapter's too.")
+
+    # Rows and speed
+    chat_template_kwargs: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "Passed to the chat template, for conversations without token ids."}
+    )
+    share_prompts: bool = _setting(
+        False, "Keep the samples of a prompt in one batch, and compute that prompt once."
+    )
+    vocab_chunk_size: int = _setting(8192, "Vocabulary entries whose logits exist at one time.")
+
+    # Inherited settings whose defaults do not suit a policy gradient
+    learning_rate: float = _setting(1e-6, "The peak learning rate.")
+    lr_scheduler_type: str = _setting("constant", "The learning-rate schedule.")
+    weight_decay: float = _setting(0.01, "AdamW's weight decay.")
+    num_train_epochs: float = _setting(1.0, "Passes over the round's rows.")
+    per_device_train_batch_size: int = _setting(4, "The most rows in one forward pass.")
+    max_length: int | None = _setting(4096, "Longer rows lose the start of their prompt.")
+    bf16: bool | None = _setting(None, "Mixed precision. By default on where a GPU has bf16.")
+    logging_nan_inf_filter: bool = _setting(False, "Has no effect: a non-finite loss stops the run.")
+    remove_unused_columns: bool = _setting(False, "Has no effect: the trainer reads its own columns.")
+
+    _VALID_DICT_FIELDS = (*SFTConfig._VALID_DICT_FIELDS, "chat_template_kwargs")
+
+    def __post_init__(self) -> None:
+        self._check_values()
+        self._refuse_unsupported()
+        if self.bf16 is None:
+            on_gpu = torch.cuda.is_available() and not self.use_cpu
+            self.bf16 = on_gpu and not self.fp16 and fastest_dtype() == "bfloat16"
+        super().__post_init__()
+
+    def _check_values(self) -> None:
+        # The parser checks the choices of flags, but not those of a YAML file.
+        for setting in fields(self):
+            if setting.name in MartingaleConfig.__annotations__ and "choices" in setting.metadata:
+                choices = setting.metadata["choices"]
+                self._require(setting.name, getattr(self, setting.name) in choices, " or ".join(choices))
+        for name in ("info_coef", "info_eps", "clip_epsilon", "beta"):
+            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
+        for name in ("reward_scale", "vocab_chunk_size", "per_device_train_batch_size"):
+            self._require(name, 0 < getattr(self, name) < math.inf, "more than 0")
+        for name in ("answer_credit_tokens", "temperature", "max_length"):
+            value = getattr(self, name)
+            self._require(name, value is None or 0 < value < math.inf, "more than 0, or None")
+        self._require("combined_weight", 0 <= self.combined_weight <= 1, "a number from 0 to 1")
+        self._require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "more than 0")
+        self._require("max_steps", self.max_steps != 0, "more than 0, or -1 to count in epochs")
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise MartingaleError(f"{name}={getattr(self, name)!r} is not valid. Use {wanted}.")
+
+    def _refuse_unsupported(self) -> None:
+        """These SFT settings would otherwise be ignored without a word."""
+        no_padding = "batches already hold no padding where the model allows it"
+        sorts_by_length = self.train_sampling_strategy not in ("random", "sequential")
+        not_this_loss = "it is no part of this loss"
+        for name, is_set, reason in (
+            ("packing", self.packing or self.eval_packing, no_padding),
+            ("train_sampling_strategy", sorts_by_length, no_padding),
+            ("loss_type", self.loss_type == "dft", not_this_loss),
+            ("label_smoothing_factor", self.label_smoothing_factor, not_this_loss),
+            ("router_aux_loss_coef", self.router_aux_loss_coef, not_this_loss),
+            ("neftune_noise_alpha", self.neftune_noise_alpha, "noise makes the policy unlike the sampler"),
+            ("completion_only_loss", self.completion_only_loss is False, "prompts never get credit"),
+            ("dataloader_drop_last", self.dataloader_drop_last, "a short last batch is weighted exactly"),
+            ("chat_template_path", self.chat_template_path, "rows keep the sampler's template"),
+        ):  # fmt: skip
+            if is_set:
+                raise MartingaleError(f"MartingaleTrainer does not take {name}: {reason}. Leave it unset.")
+
+
+def reward_settings(args: MartingaleConfig) -> RewardSettings:
+    return RewardSettings(**{setting.name: getattr(args, setting.name) for setting in fields(RewardSettings)})

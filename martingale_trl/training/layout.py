@@ -1,0 +1,80 @@
+"""Rows as model inputs: end to end where the model allows it, else padded on the right."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from martingale_trl.training.attention import Segments
+from martingale_trl.training.rows import Row
+
+
+@dataclass(frozen=True)
+class Layout:
+    model_inputs: dict[str, Any]
+    positions: NDArray[np.int64]
+    """For each scored token, row by row, where in the flattened input it is predicted from."""
+
+
+def packed_layout(rows: Sequence[Row], share_prompts: bool, device: torch.device) -> Layout:
+    uses = Counter(row.prompt_ids.tobytes() for row in rows)
+    segment_of_prompt: dict[bytes, int] = {}
+    pieces, position_ids, positions = [], [], []
+    prefixes: list[int | None] = []
+    offset = 0
+
+    def add_segment(tokens: NDArray[np.int32], first_position: int, prefix: int | None) -> None:
+        nonlocal offset
+        pieces.append(tokens)
+        position_ids.append(first_position + np.arange(len(tokens)))
+        prefixes.append(prefix)
+        offset += len(tokens)
+
+    for row in rows:
+        tokens, prompt = _input_tokens(row), row.prompt_ids.tobytes()
+        # A row keeps the prompt's last token to itself, as that one predicts its first completion token.
+        shared = len(row.prompt_ids) - 1 if share_prompts and uses[prompt] > 1 else 0
+        if shared and prompt not in segment_of_prompt:
+            segment_of_prompt[prompt] = len(pieces)
+            add_segment(tokens[:shared], 0, None)
+        positions.append(offset - shared + _predicting_positions(row))
+        add_segment(tokens[shared:], shared, segment_of_prompt.get(prompt))
+
+    input_ids = torch.tensor(np.concatenate(pieces), dtype=torch.long, device=device)[None]
+    model_inputs = {
+        "input_ids": input_ids,
+        "position_ids": torch.tensor(np.concatenate(position_ids), device=device)[None],
+        # Without a mask, transformers would notice the packing and build its own square one.
+        "attention_mask": torch.ones_like(input_ids),
+        "segments": Segments([len(piece) for piece in pieces], prefixes),
+    }
+    return Layout(model_inputs, np.concatenate(positions))
+
+
+def padded_layout(rows: Sequence[Row], multiple_of: int, device: torch.device) -> Layout:
+    width = math.ceil((max(map(len, rows)) - 1) / multiple_of) * multiple_of
+    input_ids, attention_mask = np.zeros((2, len(rows), width), dtype=np.int64)
+    for number, row in enumerate(rows):
+        tokens = _input_tokens(row)
+        input_ids[number, : len(tokens)] = tokens
+        attention_mask[number, : len(tokens)] = 1
+    model_inputs = {
+        "input_ids": torch.tensor(input_ids, device=device),
+        "attention_mask": torch.tensor(attention_mask, device=device),
+    }
+    positions = [number * width + _predicting_positions(row) for number, row in enumerate(rows)]
+    return Layout(model_inputs, np.concatenate(positions))
+
+
+def _input_tokens(row: Row) -> NDArray[np.int32]:
+    """The last token is only ever a target."""
+    return np.concatenate([row.prompt_ids, row.completion_ids[:-1]])
+
+
+def _predicting_positions(row: Row) -> NDArray[np.int64]:
+    return len(row.prompt_ids) - 1 + np.flatnonzero(row.scored)

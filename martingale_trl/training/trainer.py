@@ -1,0 +1,261 @@
+"""`MartingaleTrainer`: ties the round, the schedule, the log-probs and the loss into TRL's loop."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import PeftConfig
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, TrainerCallback, set_seed
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from trl import SFTTrainer
+from trl.trainer import disable_dropout_in_model
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.training import checkpoints, models
+from martingale_trl.training.anchors import Anchors
+from martingale_trl.training.batches import MicroBatch, Schedule
+from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.loader import ScheduleLoader
+from martingale_trl.training.logprobs import TokenScorer
+from martingale_trl.training.loss import LossInputs, row_losses
+from martingale_trl.training.means import RunningMeans
+from martingale_trl.training.round import Rollouts, Round, prepare_round
+from martingale_trl.training.rows import RowEncoder
+
+
+class MartingaleTrainer(SFTTrainer):
+    """One round of policy-gradient training on stored rollouts, toward updates that the prior cannot predict.
+
+    Args:
+        model: A model's name or folder, a saved adapter's, or a model object.
+        args: The settings.
+        train_dataset: The round's rows: `prompt`, `completion`, and `prior` and `posterior` or `beliefs`.
+            Brier rewards also need `outcome`, and perhaps `stated_probability`.
+        eval_dataset: Rows like those, or a dict of such sets. Each gets its own reward fit.
+        processing_class: The tokenizer. By default the model's.
+        peft_config: A new adapter to train. Without one, the model's adapter is trained, or else all of it.
+        ref_model: The KL reference, where that is not the model with its adapter off: the original
+            model, say, in a later round of full fine-tuning.
+
+    The other arguments are those of `SFTTrainer`.
+    """
+
+    _name = "Martingale"
+    _tag_names = ("trl", "martingale")
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self,
+        model: str | models.Model,
+        args: MartingaleConfig | None = None,
+        *,
+        train_dataset: Rollouts,
+        eval_dataset: Rollouts | Mapping[str, Rollouts] | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        peft_config: PeftConfig | None = None,
+        quantization_config: BitsAndBytesConfig | None = None,
+        ref_model: str | models.Model | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+    ) -> None:
+        args = MartingaleConfig() if args is None else args
+        if not isinstance(args, MartingaleConfig):
+            raise MartingaleError(f"args must be a MartingaleConfig, not a {type(args).__name__}.")
+        self.args = args
+
+        # All that can be wrong with the settings or the rows shows here, before any weights load.
+        adapter = models.adapter_config_of(model, peft_config, args)
+        models.refuse_unworkable(model, adapter, quantization_config, args)
+        self._anchors = Anchors(args, adapter, peft_config is not None, ref_model, quantization_config)
+        tokenizer = models.load_tokenizer(model, args) if processing_class is None else processing_class
+        self._encoder = RowEncoder(tokenizer, args)
+        self._rounds: dict[int, tuple[Rollouts, Round]] = {}
+        train_round = self._round_of(train_dataset, "train_dataset")
+        Schedule.for_training(train_round, args, args.per_device_train_batch_size, 0).check_batch_fits()
+        self._eval_schedules(eval_dataset)
+
+        # TRL gets a loaded model, and a stand-in for the rows, which are already prepared.
+        for_trl: dict[str, Any] = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+        if isinstance(model, str):
+            set_seed(args.seed)
+            model = models.load_model(model, args, quantization_config, frozen=adapter is not None)
+            for_trl["model_init_kwargs"] = quantization_config = None
+        stand_in = Dataset.from_dict({"text": [""]})
+        with _temporarily(args, for_trl):
+            super().__init__(
+                model=model,
+                args=args,
+                train_dataset=stand_in,
+                eval_dataset=None if eval_dataset is None else stand_in,
+                processing_class=tokenizer,
+                peft_config=peft_config,
+                quantization_config=quantization_config,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+            )
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        parallelism = self.accelerator.parallelism_config
+        if self.is_fsdp_enabled or (parallelism is not None and parallelism.non_data_parallel_size > 1):
+            raise MartingaleError("FSDP and tensor or sequence parallelism are not supported. Use ZeRO-3.")
+
+        models.protect_small_updates(self.model, args)
+        if args.disable_dropout:
+            disable_dropout_in_model(self.model)
+        self._scorer = TokenScorer(self.model, args)
+        self._train_means, self._eval_means = RunningMeans(), RunningMeans()
+        self._unlogged: dict[str, float] = {}
+
+    # The loss
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Tensor | tuple[Tensor, None]:
+        """This forward pass's part of the global batch's mean loss."""
+        args, batch = self.args, inputs["micro_batch"]
+        self._anchors.score_requested(model, self._scorer, self.accelerator)
+        loss_B, metrics = row_losses(
+            self._loss_inputs(model, batch),
+            logprob_reduction=args.logprob_reduction,
+            clip_epsilon=args.clip_epsilon,
+            beta=args.beta,
+        )
+        means = self._train_means if model.training else self._eval_means
+        # Checked over all ranks, so that they stop together, and before the gradient reaches a weight.
+        if not means.add({"loss": loss_B.detach(), **metrics}, batch, self.accelerator):
+            raise checkpoints.divergence_error("the loss is not finite", self.state.global_step, args)
+        # DDP and ZeRO average gradients over ranks, where the global mean needs their sum.
+        loss = loss_B.sum() * (batch.weight * args.world_size)
+        return (loss, None) if return_outputs else loss
+
+    def _loss_inputs(self, model: nn.Module, batch: MicroBatch) -> LossInputs:
+        def stack(per_row: Sequence[Tensor]) -> Tensor:
+            return pad_sequence(list(per_row), batch_first=True).to(self.args.device)
+
+        old, reference = self._anchors.lookup(batch)
+        return LossInputs(
+            logps_BT=stack(self._scorer(model, batch.rows)),
+            old_logps_BT=None if old is None else stack(old),
+            ref_logps_BT=None if reference is None else stack(reference),
+            scored_BT=stack([torch.from_numpy(row.scored[row.scored]) for row in batch.rows]),
+            credited_BT=stack([torch.from_numpy(row.credited[row.scored]) for row in batch.rows]),
+            advantages_B=torch.tensor(batch.advantages, dtype=torch.float32, device=self.args.device),
+        )
+
+    # Training
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
+        if resume_from_checkpoint:
+            checkpoint = checkpoints.checkpoint_to_resume(resume_from_checkpoint, Path(self.args.output_dir))
+            self._anchors.load(checkpoint)
+            resume_from_checkpoint = str(checkpoint)
+        output = super().train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+        self._require_finite_weights()
+        return output
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self._anchors.policy_has_moved = True
+        return loss
+
+    def get_train_dataloader(self) -> DataLoader:
+        round_ = self._round_of(self.train_dataset, "train_dataset")
+        schedule_of = partial(Schedule.for_training, round_, self.args, self._train_batch_size)
+        first_epoch = schedule_of(0)
+        self._anchors.request_for_training(first_epoch, self._eval_schedules(self.eval_dataset))
+        self._unlogged = round_.metrics()
+        return ScheduleLoader(schedule_of, lambda: self.state.global_step // len(first_epoch.steps))
+
+    def num_examples(self, dataloader: ScheduleLoader) -> int:
+        return len(dataloader.round.rows)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            means = self._train_means.take()
+            means.pop("loss", None)
+            logs |= means | self._unlogged
+            self._unlogged = {}
+        super().log(logs, start_time)
+
+    # Evaluation
+
+    def get_eval_dataloader(self, eval_dataset: str | Rollouts | None = None) -> DataLoader:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        schedules = self._eval_schedules(self.eval_dataset if eval_dataset is None else eval_dataset)
+        if len(schedules) != 1:
+            raise MartingaleError("evaluation needs an eval_dataset.")
+        self._anchors.request(schedules[0])
+        return ScheduleLoader(lambda _: schedules[0], lambda: 0)
+
+    def evaluation_loop(
+        self, dataloader: ScheduleLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> EvalLoopOutput:
+        self._eval_means = RunningMeans()
+        output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        means = self._eval_means.take()
+        del output.metrics[f"{metric_key_prefix}_loss"]  # A mean over passes; ours is over rows.
+        if not self._anchors.cover(dataloader.round):
+            means = {"logps": means["logps"]}
+        for name, value in (means | dataloader.round.metrics()).items():
+            output.metrics[f"{metric_key_prefix}_{name}"] = value
+        return output
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        raise MartingaleError("there are no logits to predict. Use evaluate(), or `martingale rollout`.")
+
+    # Saving
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self._require_finite_weights()
+        super().save_model(*args, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._require_finite_weights()
+        if self.args.should_save:
+            folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
+            checkpoints.mark_incomplete(folder)
+            self._anchors.save(folder)
+        super()._save_checkpoint(model, trial)
+
+    def _require_finite_weights(self) -> None:
+        """A finite loss can still have a broken gradient, and its checkpoint would displace a good one."""
+        if not checkpoints.weights_are_finite(self.model, self.accelerator):
+            raise checkpoints.divergence_error("a weight is not finite", self.state.global_step, self.args)
+
+    # Rounds
+
+    def _round_of(self, dataset: Rollouts, name: str) -> Round:
+        if id(dataset) not in self._rounds:
+            # The data set is kept too, so that its id is never reused.
+            self._rounds[id(dataset)] = dataset, prepare_round(dataset, name, self._encoder, self.args)
+        return self._rounds[id(dataset)][1]
+
+    def _eval_schedules(self, datasets: Rollouts | Mapping[str, Rollouts] | None) -> list[Schedule]:
+        if isinstance(datasets, Mapping):
+            rounds = [self._round_of(rows, f"eval_dataset[{name!r}]") for name, rows in datasets.items()]
+        else:
+            rounds = [] if datasets is None else [self._round_of(datasets, "eval_dataset")]
+        return [Schedule.for_evaluation(round_, self.args) for round_ in rounds]
+
+
+@contextmanager
+def _temporarily(args: MartingaleConfig, settings: dict[str, Any]) -> Iterator[None]:
+    own = {name: getattr(args, name) for name in settings}
+    vars(args).update(settings)
+    try:
+        yield
+    finally:
+        vars(args).update(own)

@@ -1,0 +1,89 @@
+import random
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+
+from martingale_trl import MartingaleConfig, MartingaleTrainer
+from tests.tiny import tiny_model, tiny_tokenizer
+
+
+def make_rows(count=8, seed=0, prompts=None):
+    """Entrenched rows of uneven length. One never updates, so that the information term has work."""
+    rng = random.Random(seed)
+    rows = []
+    for number in range(count):
+        prior = rng.uniform(0.2, 0.8)
+        posterior = prior if number == 1 else prior + 0.3 * (prior - 0.5) + rng.uniform(-0.1, 0.1)
+        question = number % (prompts or count)
+        rows.append(
+            {
+                "prompt": f"Q{question}: " + "why " * (1 + question * 3 % 5),
+                "completion": "so " * rng.randint(0, 6) + f"\nP = {posterior:.2f}<|end|>",
+                "prior": prior,
+                "posterior": posterior,
+                "outcome": rng.randint(0, 1),
+                "stated_probability": rng.random(),
+            }
+        )
+    return rows
+
+
+def lora(**settings):
+    return LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings)
+
+
+def make_config(folder, **settings):
+    """Plain SGD, since Adam would hide a gradient of the wrong size."""
+    defaults = {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "weight_decay": 0.0,
+        "max_grad_norm": 0.0,
+        "per_device_train_batch_size": 8,
+        "activation_checkpointing": False,
+        "vocab_chunk_size": 100,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    return MartingaleConfig(**defaults | settings)
+
+
+def make_trainer(folder, rows=None, model=None, **settings):
+    for_trainer = {
+        name: settings.pop(name)
+        for name in ("peft_config", "eval_dataset", "ref_model", "callbacks", "quantization_config")
+        if name in settings
+    }
+    return MartingaleTrainer(
+        model=tiny_model() if model is None else model,
+        args=make_config(folder, **settings),
+        train_dataset=Dataset.from_list(make_rows() if rows is None else rows),
+        processing_class=None if isinstance(model, str) else tiny_tokenizer(),
+        **for_trainer,
+    )
+
+
+def trained_weights(model):
+    return {name: w.detach().clone() for name, w in model.named_parameters() if w.requires_grad}
+
+
+def weights_after(folder, rows=None, **settings):
+    trainer = make_trainer(folder, rows, **settings)
+    trainer.train()
+    return trained_weights(trainer.model)
+
+
+def nudge(model, seed, size=0.02):
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += size * torch.randn(weight.shape, generator=generator).to(weight.device)
+
+
+def largest_gap(first, second):
+    assert first.keys() == second.keys()
+    return max((first[name] - second[name]).abs().max().item() for name in first)

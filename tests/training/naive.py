@@ -1,0 +1,56 @@
+"""The method written the slow, obvious way: one row at a time, full logits, no code shared with the package."""
+
+import numpy as np
+import statsmodels.api as sm
+import torch
+
+
+def advantages(rows, reward_mode="martingale", **settings):
+    p = np.array([row["prior"] for row in rows])
+    q = np.array([row["posterior"] for row in rows])
+    d = q - p
+    a = -d * sm.OLS(d, sm.add_constant(p)).fit().predict()
+    a -= settings.get("info_coef", 0) * np.clip(settings.get("info_eps", 0.02) - abs(d), 0, None)
+    s = [row["stated_probability"] for row in rows] if settings.get("brier_source") == "stated" else q
+    b = -((np.array([row["outcome"] for row in rows]) - s) ** 2)
+    w = settings.get("combined_weight", 0.5)
+    c = w * (a - a.mean()) / a.std(ddof=1) + (1 - w) * (b - b.mean()) / b.std(ddof=1)
+    reward = {"martingale": a, "brier": b, "combined": c}[reward_mode]
+    divisor = reward.std(ddof=1) if settings.get("scale_rewards") == "std" else 1
+    return (reward - reward.mean()) / divisor * settings.get("reward_scale", 1)
+
+
+def token_logps(model, tokenizer, row, temperature=None, max_length=4096):
+    prompt = row["prompt"]
+    if not isinstance(prompt, str):
+        prompt = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+    completion = tokenizer.encode(row["completion"])
+    ids = torch.tensor([(tokenizer.encode(prompt) + completion)[-max_length:]], device=model.device)
+    logits = model(input_ids=ids).logits[0].float() / (temperature or row.get("temperature", 1))
+    logps = logits[:-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    return logps[-len(completion) :], completion
+
+
+def loss(policy, start, reference, tokenizer, rows, row_advantages, **settings):
+    total = 0
+    for row, advantage in zip(rows, row_advantages, strict=True):
+        how = tokenizer, row, settings.get("temperature"), settings.get("max_length", 4096)
+        logps, tokens = token_logps(policy, *how)
+        with torch.no_grad():
+            old_logps, ref_logps = token_logps(start, *how)[0], token_logps(reference, *how)[0]
+
+        credited = list(range(len(tokens)))[-settings.get("answer_credit_tokens", len(tokens)) :]
+        if settings.get("credit_content_only"):
+            texts = [tokenizer.decode([token], skip_special_tokens=True) for token in tokens]
+            credited = [i for i in credited if texts[i].strip()]
+        join = torch.sum if settings.get("logprob_reduction") == "sum" else torch.mean
+
+        if eps := settings.get("clip_epsilon"):
+            ratio = torch.exp(join(logps[credited]) - join(old_logps[credited]))
+            total = total - min(ratio * advantage, ratio.clip(1 - eps, 1 + eps) * advantage)
+        else:
+            total = total - advantage * join(logps[credited])
+        x = ref_logps - logps
+        x = x[credited] if settings.get("kl_scope") == "credited" else x
+        total = total + settings.get("beta", 0.1) * (torch.exp(x) - 1 - x).mean()
+    return total / len(rows)
