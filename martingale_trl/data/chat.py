@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from martingale_trl.data.cells import check_nesting, decode_json, show, to_list, to_text
+from martingale_trl.data.cells import check_nesting, decode_json, is_empty, show, to_list, to_text
 from martingale_trl.data.records import Message, Prompt
 from martingale_trl.errors import MartingaleError
 
@@ -23,7 +23,7 @@ def to_prompt(value: Any, column: str) -> Prompt | None:
 
 def to_completion(value: Any, column: str) -> str | None:
     """The text that the model wrote. Reasoning kept beside the content goes back between its think tags."""
-    if not (isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", None) == 1):
+    if isinstance(value, str) or is_empty(value) or isinstance(value, int | float):
         return to_text(value, column)
     messages = to_prompt([value] if isinstance(value, Mapping) else value, column)
     if not isinstance(messages, list):

@@ -3,15 +3,19 @@
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from martingale_trl.data.cells import check_nesting, decode_json, is_empty, show
+from martingale_trl.data.limits import MAX_COLUMNS
 from martingale_trl.data.records import FORMAT_VERSION, Prompt
 from martingale_trl.errors import MartingaleError
 
 Row = Mapping[str, Any]
 T = TypeVar("T")
+
+_LABEL_CHARS = 64
 
 
 def plain_name(column: object) -> str:
@@ -24,11 +28,14 @@ class Columns:
 
     def __init__(self, columns: Iterable[str]) -> None:
         self.all = list(columns)
+        if len(self.all) > MAX_COLUMNS:
+            raise MartingaleError(f"the row has more than the limit of {MAX_COLUMNS:,} columns; remove some")
         self.unclaimed = self.all.copy()
+        self._plain_names = {column: plain_name(column) for column in self.all}
 
     def find(self, *names: str) -> list[str]:
         wanted = {plain_name(name) for name in names}
-        return [column for column in self.all if plain_name(column) in wanted]
+        return [column for column, name in self._plain_names.items() if name in wanted]
 
     def claim(self, *names: str) -> list[str]:
         found = self.find(*names)
@@ -63,12 +70,14 @@ def read_metadata(row: Row, packed: list[str], others: list[str]) -> dict[str, A
     metadata = {}
     for column in packed:
         value = decode_json(row[column]) if isinstance(row[column], str) else row[column]
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             metadata.update(value)
         elif not is_empty(value):
             metadata[column] = value
     for column in others:
-        metadata[column] = row[column]
+        value = row[column]
+        # A stray space after a label must not make it a group of its own.
+        metadata[column] = value.strip() if type(value) is str and len(value) <= _LABEL_CHARS else value
     check_nesting(metadata)
     return metadata
 
@@ -87,4 +96,4 @@ def check_version(value: Any, column: str) -> None:
 def identity(content: Prompt) -> str:
     """An id for a question that has none: the same in every file, whatever the order of rows."""
     text = " ".join(content.split()) if isinstance(content, str) else json.dumps(content, sort_keys=True)
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+    return hashlib.sha256(unicodedata.normalize("NFC", text).encode(errors="surrogatepass")).hexdigest()[:16]

@@ -6,6 +6,11 @@ MAX_ROW_CHARS = 32 * 2**20
 MAX_DOCUMENT_BYTES = 2**30
 """Of a file that is one JSON document, which must be held in memory whole."""
 
+MAX_COLUMNS = 10_000
+
+MAX_TITLE_LINES = 50
+"""Above the header of a table."""
+
 MAX_NESTING = 32
 """Levels of lists and objects inside one cell."""
 

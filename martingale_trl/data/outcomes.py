@@ -1,5 +1,6 @@
 """Read how a question resolved: 1 if its first option came true, 0 if not, None if that is unknown."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,15 +22,26 @@ def to_outcome(value: Any, column: str, options: Sequence[str] = ()) -> int | No
     """`options` holds both options, only the first, or none. A value that names one is read by that name."""
     if type(value) is int and 0 <= value <= 1:
         return value
-    word = str(value).strip().casefold()
-    names = [option.strip().casefold() for option in options]
-    if value is not None and word in names:
-        return int(word == names[0])
+    if not options and type(value) is str and value in _DIGITS:
+        return _DIGITS[value]
+    if value is None:
+        return None
+    word = _plain(str(value))
+    names = [_plain(option) for option in options]
+    if word in names and isinstance(value, str):
+        outcome = int(word == names[0])
+        if _DIGITS.get(word, outcome) != outcome:
+            raise MartingaleError(
+                f"`{column}` is {show(value)}, which could be an option's name or say whether the first "
+                "option came true; rename the options"
+            )
+        return outcome
     if word in _DIGITS:
         return _DIGITS[word]
     if is_empty(value) or word in _UNDECIDED:
         return None
     first = names[0] if names else "yes"
+    # Under the options No, Yes a boolean could stand for Yes, or for the first option.
     if word in _WORDS and first in _WORDS and (isinstance(value, str) or _WORDS[first]):
         return int(_WORDS[word] == _WORDS[first])
     if len(names) == 1 and first not in _WORDS and word not in _WORDS and _is_a_name(value):
@@ -39,6 +51,10 @@ def to_outcome(value: Any, column: str, options: Sequence[str] = ()) -> int | No
         f"`{column}` is {show(value)}, which is not an outcome; write 1 if the first option came true and 0 "
         f"if not, or {allowed}, or leave it empty"
     )
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().removesuffix(".").casefold()
 
 
 def _is_a_name(value: Any) -> bool:

@@ -4,27 +4,29 @@ Every repeat in the patterns below is bounded, so the time taken is linear in th
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-_MARKUP = r"""(?:[ \t\u00a0\u202f*_`$"'}]|\\[,;! ]){0,16}"""
+_FLAGS = re.IGNORECASE | re.VERBOSE
+_MARKUP = r"""(?>(?:[ \t\u00a0\u202f*_`$"'}]|\\[,;! ]){0,16})"""
 _STAGE = r"(?:final|updated|revised|initial|prior|posterior)"
 _LABEL = re.compile(
     rf"""
-    (?<![a-z0-9&/])(?<![a-z0-9][-_.'’])  # not the tail of GDP, S&P or top_p
+    (?<![a-z0-9&/<?])(?<![a-z0-9][-_'’])(?<!\.[a-z]\.)  # not the tail of GDP, S&P, top_p, G.D.P or a URL
     (?: (?P<symbol>p)(?:_\{{?(?:{_STAGE}|yes)|_?\{{?\d)?
-      | (?P<stage>{_STAGE}[ _])?probability(?:\ estimate|\ of\ (?P<side>yes|no))?
+      | (?P<stage>(?:{_STAGE}|my)[ _])?probability(?:\ estimate|\ of\ (?P<side>yes|no))?
       | (?P<answer>final\ (?:answer|estimate)) )
     {_MARKUP} (?:\((?P<event>[^()\n]{{1,120}})\){_MARKUP})?
     (?: (?P<bound>[<>]=?(?=\ ?[\d.])|[≤≥]|\\[lg]eq?\b)
       | (?P<equals>[=≈≃~＝]|\\approx) | [:：] | (?P<verb>(?<=\ )is\b) )
     """,
-    re.IGNORECASE | re.VERBOSE,
+    _FLAGS,
 )
 
 _OPENING = (
-    r"""(?:[\s*_`$"'{\[(~≈=:]|\\(?:boxed|text|textbf|mathbf|approx|[,;! (\[])"""
-    r"|about|around|roughly|approximately){0,24}"
+    r"""(?>(?:[\s*_`$"'{\[(~≈=:]|\\(?:boxed|textbf|text|mathbf|approx|[,;! (\[])"""
+    r"|about|around|roughly|approximately){0,32})"
 )
 _NUMBER = r"(?:[0-9]{1,20}(?:(?:[.,]|\{,\})[0-9]{1,40})?|\.[0-9]{1,40})(?:e[-+]?[0-9]{1,3})?"
 _VALUE = re.compile(
@@ -35,19 +37,23 @@ _VALUE = re.compile(
       | (?P<number>{_NUMBER})(?:(?:\ ?/\ ?|\ in\ |\ out\ of\ )(?P<divisor>{_NUMBER}))? )
     (?P<percent>{_MARKUP}(?:\\text\{{\ ?)?(?:\\?[%％]|per\ ?cent\b|pct\b))?
     """,
-    re.IGNORECASE | re.VERBOSE,
+    _FLAGS,
 )
-# What follows shows that the number was only a part: of a word, a range, a sum or a larger quantity.
+# What follows a number shows that it is only a part of something.
 _UNFINISHED = re.compile(
     rf"""
-    [^\W_] | [.:][0-9] | ,\ ?[0-9]{{0,3}}\.[0-9] | ,[0-9] | \ ?[\^‰] | [-–/](?:\s{{0,8}}\Z)
-    | \ {{0,4}}\*\ {{0,4}}\(?\.?[0-9]
-    | {_MARKUP} (?:[-–—−~+/×x·=→]|->|=>|\.\.\.?|\\(?:times|cdot|to)|to|or|and)\ {{0,4}}[($]?\.?[0-9]
-    | \ (?:thousand|million|billion|trillion)\b
+      [^\W_] | [.:,][0-9] | \ ?‰ | \ (?:thousand|million|billion|trillion)\b   # a word or another quantity
+    | ,\ [0-9]{{0,3}}\.[0-9] | [-–]\s{{0,8}}\Z                                 # a list, or a range cut off
+    | {_MARKUP} (?:[-–—−~=→x]|->|=>|\.\.\.?|\\?to|or|and)\ {{0,4}}[($]?\.?[0-9]  # a range or a change
+    | \ {{0,4}}(?:[/×·^]|\+(?!/?-)|\\times|\\cdot) | \ \*\ | \*[\w(]           # a formula
+    | \ ?[-−]\ ?(?:\(|[b-hj-z]\b)
     """,
-    re.IGNORECASE | re.VERBOSE,
+    _FLAGS,
 )
-_LINE_END = re.compile(r"""[ \t*_`$"'}\])\\.]{0,24}(?:[\r\n]|\Z)""")
+_CLOSING = r"""(?>[ \t*_`$"'}\])\\]{0,24})"""
+_LINE_END = re.compile(rf"{_CLOSING}\.?{_CLOSING}(?:[\r\n]|\Z)")
+_SENTENCE_END = re.compile(rf"{_CLOSING}(?:[.!\r\n]|\Z)")
+_NEXT_LABEL = re.compile(rf"{_OPENING}(?:{_LABEL.pattern})", _FLAGS)
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 
 _THE_QUESTION = re.compile(
@@ -70,47 +76,58 @@ def parse_probability(text: str) -> float | None:
 
     An unreadable last statement gives None: an earlier one is a belief that the writer has left behind.
     """
-    answer = text.rpartition("</think>")[2]
+    answer = text.rpartition("</think>")[2].strip()
     if "<think>" in answer:
         return None
-    if statements := probability_statements(answer):
-        return statements[-1].value
-    answer = answer.strip()
     bare = _VALUE.match(answer)
     if bare and not answer[bare.end() :].strip(" \n*_`$\"'}])\\."):
         return _probability(bare)
-    return None
+    statements = probability_statements(answer)[-1:]
+    # Prose after the last statement may revise it, or be about something else: the two must agree.
+    values = {statement.value for statement in statements}
+    values.update(_prose_values(answer, statements[0].end if statements else 0))
+    return values.pop() if len(values) == 1 else None
 
 
 def probability_statements(text: str) -> list[Statement]:
     """Every statement of the form `P = X`, in order, those inside thinking included."""
     statements = []
     for label in _LABEL.finditer(text):
+        if _is_prose(label):
+            continue
         if value := _VALUE.match(text, label.end()):
             statements.append(Statement(_belief(label, value), label.start(), value.end()))
-        elif _announces_belief(label):
+        # "My probability is low", "Final answer: yes" and a heading above `P = X` promise no number.
+        elif not (label["verb"] or label["answer"] or _NEXT_LABEL.match(text, label.end())):
             statements.append(Statement(None, label.start(), label.end()))
     return statements
 
 
-def _announces_belief(label: re.Match[str]) -> bool:
-    """Whether a label with no number is a failed statement, not prose like "the probability is low"."""
-    if _LABEL.search(label.string, label.end(), label.end() + 24) and not label["symbol"]:
-        return False  # a heading, as in "Final probability: P = 0.4"
-    if label["verb"] or label["answer"]:
+def _is_prose(label: re.Match[str]) -> bool:
+    """Whether this is the plain word inside a sentence, as in "the market's probability is 40%"."""
+    if label["symbol"] or label["stage"] or label["answer"]:
         return False
-    before = label.string[max(0, label.start() - 8) : label.start()].rstrip(" *_#")
-    return bool(label["symbol"] or label["stage"] or label["equals"]) or before[-1:] in ("", "\n")
+    before = label.string[max(0, label.start() - 16) : label.start()].rstrip(" \t*_#-\"'")
+    return before[-1:] not in ("", "\n", ".", "{", ",", ">")
+
+
+def _prose_values(text: str, start: int) -> Iterator[float | None]:
+    for label in _LABEL.finditer(text, start):
+        value = _VALUE.match(text, label.end())
+        if value and _SENTENCE_END.match(text, value.end()):
+            yield _belief(label, value)
 
 
 def _belief(label: re.Match[str], value: re.Match[str]) -> float | None:
     text = label.string
     if label["bound"] or _UNFINISHED.match(text, value.end()):
         return None
-    # A number on a later line may only open a list, and "Final answer: 1" may name an option.
+    # A number on a later line may only open a list.
     if "\n" in value["opening"] and not _LINE_END.match(text, value.end()):
         return None
-    if label["answer"] and value["number"] in ("0", "1") and not (value["percent"] or value["divisor"]):
+    # A plain 0 or 1 may count something ("P: 1 source says") or name an option ("Final answer: 1").
+    is_digit = value["number"] in ("0", "1") and not (value["percent"] or value["divisor"])
+    if is_digit and (label["answer"] or not (label["equals"] or _LINE_END.match(text, value.end()))):
         return None
     event = (label["event"] or label["side"] or "yes").partition("|")[0].lower().removeprefix("\\text")
     event = event.strip(" {}*\"'")

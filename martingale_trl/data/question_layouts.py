@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
-from martingale_trl.data.cells import show, to_list, to_name, to_text
+from martingale_trl.data.cells import show, to_id, to_list, to_name, to_text
 from martingale_trl.data.columns import Columns, Row, check_version, identity, read_field, read_metadata
 from martingale_trl.data.outcomes import outcome_from_index, to_outcome
 from martingale_trl.data.records import Question
@@ -48,7 +48,7 @@ class QuestionLayout:
         background = read_field(row, self._background, to_text)
         background = background if background and background.strip() else None
         return Question(
-            id=read_field(row, self._id, to_name) or identity(f"{text} {background or ''}"),
+            id=read_field(row, self._id, to_id) or identity(f"{text} {background or ''}"),
             text=text,
             background=background,
             options=options,

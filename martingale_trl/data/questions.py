@@ -10,7 +10,7 @@ from typing import Any
 from martingale_trl.data import forecastbench
 from martingale_trl.data.columns import Row
 from martingale_trl.data.drops import describe_drops
-from martingale_trl.data.jsonl_writer import write_rows
+from martingale_trl.data.jsonl_writer import to_json, write_rows
 from martingale_trl.data.question_layouts import QUESTION_COLUMNS, QuestionLayout
 from martingale_trl.data.records import FORMAT_VERSION, Question
 from martingale_trl.data.sources import LocatedRows, Source, convert_rows, source_rows, without_lines
@@ -52,7 +52,7 @@ def read_questions(
 
 def write_questions(path: Source, questions: Iterable[Question]) -> None:
     """Write JSON Lines. The file appears whole or not at all."""
-    write_rows(path, map(_question_to_row, questions))
+    write_rows(path, questions, _question_to_row)
 
 
 def _question_to_row(question: Question) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _question_to_row(question: Question) -> dict[str, Any]:
         "background": question.background,
         "options": list(question.options),
         "outcome": question.outcome,
-        "metadata": question.metadata,
+        "metadata": to_json(question.metadata),
     }
 
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from martingale_trl.data.columns import Row
-from martingale_trl.data.jsonl_writer import write_rows
+from martingale_trl.data.jsonl_writer import to_json, write_rows
 from martingale_trl.data.record_layouts import BELIEF_COLUMNS, RecordLayout
 from martingale_trl.data.records import FORMAT_VERSION, Record
 from martingale_trl.data.sources import LocatedRows, Source, convert_rows, source_rows, without_lines
@@ -30,13 +30,26 @@ def records_from_rows(rows: Iterable[Row], source: str) -> list[Record]:
 
 
 def record_to_row(record: Record) -> dict[str, Any]:
-    """The record as one row of a records file."""
-    return {"format_version": FORMAT_VERSION} | {name: getattr(record, name) for name in _FIELDS}
+    """The record as one row of a records file, with the same type in each column whatever the record."""
+    row = {"format_version": FORMAT_VERSION} | {name: getattr(record, name) for name in _FIELDS}
+    return row | _stable_types(record)
 
 
 def write_records(path: Source, records: Iterable[Record]) -> None:
     """Write JSON Lines. The file appears whole or not at all."""
-    write_rows(path, map(record_to_row, records))
+    write_rows(path, records, record_to_row)
+
+
+def _stable_types(record: Record) -> dict[str, Any]:
+    # Arrow cannot add a key to a column of objects, or put 0.6 into a column that began with 1.
+    cells: dict[str, Any] = {"metadata": to_json(record.metadata) if record.metadata else "{}"}
+    for name in ("stated_probability", "second_prior", "temperature", "top_p"):
+        if (number := getattr(record, name)) is not None:
+            cells[name] = float(number)
+    for name in ("beliefs", "logprobs"):
+        if (numbers := getattr(record, name)) is not None:
+            cells[name] = list(map(float, numbers))
+    return cells
 
 
 def _records(rows: LocatedRows, name: str) -> Iterator[Record]:

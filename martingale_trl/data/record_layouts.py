@@ -1,10 +1,20 @@
 """Turn a row, in any of the layouts that we read, into a Record."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from martingale_trl.data.cells import is_empty, show, to_list, to_name, to_number, to_probability, to_text
+from martingale_trl.data.cells import (
+    is_empty,
+    show,
+    to_id,
+    to_list,
+    to_name,
+    to_number,
+    to_probability,
+    to_text,
+)
 from martingale_trl.data.chat import to_completion, to_prompt
 from martingale_trl.data.columns import Columns, Row, check_version, identity, read_field, read_metadata
 from martingale_trl.data.outcomes import outcome_from_index, to_outcome
@@ -13,17 +23,30 @@ from martingale_trl.errors import MartingaleError
 
 # Covers a prior and an update that were stored in float32.
 _ROUND_OFF = 1e-6
+_FRACTION = re.compile(r"-?0[.,]\d+")
 
 Beliefs = list[float | None]
 
 
 def _to_beliefs(value: Any, column: str) -> Beliefs | None:
+    if type(value) is list:
+        # Nearly every list is fine as it stands, and a file may hold millions.
+        for item in value:
+            if type(item) is not float or not 0 <= item <= 1:
+                break
+        else:
+            return value.copy() or None
     return [to_probability(item, column) for item in to_list(value, column) or ()] or None
 
 
 def _to_error(value: Any, column: str) -> str | None:
-    if is_empty(value) or not value or str(value).strip().lower() in ("false", "0"):
+    spelled = str(value).strip().lower()
+    if is_empty(value) or spelled in ("false", "no", "0", "0.0", "[]"):
         return None
+    if _FRACTION.fullmatch(spelled):
+        raise MartingaleError(
+            f"`{column}` is {show(value)}, but that column says why a row failed; rename it"
+        )
     if isinstance(value, Mapping):
         return f"error: {value.get('message', value)}"
     return value if isinstance(value, str) else f"error: {value}"
@@ -89,20 +112,26 @@ class RecordLayout:
         self._options = columns.find("options", "outcomes")
         self._metadata = columns.claim("metadata")
         self._simple = []
+        self._repeated = []
         for field, (convert, aliases) in _SIMPLE_FIELDS.items():
             found = columns.claim(field) or columns.claim(*aliases)
             # In other layouts `answer` is as likely to be the right answer as the model's.
             if field == "completion" and not found and columns.find("question+context"):
                 found = columns.claim("answer")
-            if found:
-                self._simple.append((field, found, convert))
+            if len(found) == 1:
+                self._simple.append((field, found[0], convert))
+            elif found:
+                self._repeated.append((field, found, convert))
         self._has_pair = bool(self._prior and (self._posterior or self._update))
 
     def record(self, row: Row, number: int) -> Record:
         if self._version:
             read_field(row, self._version, check_version)
         fields = {}
-        for field, columns, convert in self._simple:
+        for field, column, convert in self._simple:
+            if (value := row[column]) is not None:
+                fields[field] = convert(value, column)
+        for field, columns, convert in self._repeated:
             fields[field] = read_field(row, columns, convert)
         if fields.get("error") is None:
             beliefs = self._read_beliefs(row)
@@ -116,7 +145,7 @@ class RecordLayout:
             fields["outcome"] = self._read_outcome(row)
         if self._metadata or self._columns.unclaimed:
             fields["metadata"] = read_metadata(row, self._metadata, self._columns.unclaimed)
-        own_id = read_field(row, self._id, to_name) if self._id else None
+        own_id = read_field(row, self._id, to_id) if self._id else None
         record_id = own_id or str(number)
         return Record(
             record_id, self._read_question_id(row, own_id, fields.get("prompt")) or record_id, **fields
@@ -161,7 +190,7 @@ class RecordLayout:
         return read_field(row, self._outcome, partial(to_outcome, options=options))
 
     def _read_question_id(self, row: Row, own_id: str | None, prompt: Any) -> str | None:
-        if self._question_id and (explicit := read_field(row, self._question_id, to_name)):
+        if self._question_id and (explicit := read_field(row, self._question_id, to_id)):
             return explicit
         if own_id and self._id_names_question:
             return own_id

@@ -22,7 +22,8 @@ class Question:
     """The file's other columns. They never reach a prompt unless a template names them."""
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, which would make it four times as slow to build. Change one with `dataclasses.replace`.
+@dataclass(slots=True)
 class Record:
     """One trace and the beliefs read from it. A failed row has an `error`, and stays in its file."""
 

@@ -25,6 +25,7 @@ T = TypeVar("T")
 _HUB_PREFIX = "hf://datasets/"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
+_ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd")  # zip and xlsx, gzip, zstd
 _MAX_LAYOUTS = 256
 
 
@@ -83,7 +84,7 @@ def _file_rows(path: Path, name: str, key_columns: Collection[str]) -> LocatedRo
     if head.startswith(b"PAR1") or (head and path.suffix.lower() == ".parquet"):
         return without_lines(parquet_rows(path, name))
     text = head.decode(encoding_of(head), errors="ignore").lstrip()
-    if "\0" in text:
+    if "\0" in text.partition("\n")[0] or head.startswith(_ARCHIVES):
         raise MartingaleError(
             f"{name} is a workbook, an archive or another binary file; unpack it, or save it as CSV (UTF-8), "
             "JSON Lines or Parquet"

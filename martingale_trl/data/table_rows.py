@@ -7,37 +7,65 @@ from itertools import chain, islice
 from pathlib import Path
 
 from martingale_trl.data.columns import plain_name
-from martingale_trl.data.limits import MAX_ROW_CHARS, ROW_TOO_LONG
+from martingale_trl.data.limits import MAX_ROW_CHARS, MAX_TITLE_LINES, ROW_TOO_LONG
 from martingale_trl.data.text_files import bounded_lines, open_text
 from martingale_trl.errors import MartingaleError
 
 _DELIMITERS = ",;\t|"
-_MAX_TITLE_LINES = 50
+_SUMMARY_LABELS = frozenset(
+    spell(word) for word in ("total", "sum", "average", "mean") for spell in (str.lower, str.title, str.upper)
+)
 
 
 def table_rows(path: Path, name: str, key_columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row with its first line. The header is found by `key_columns`, so a title may stand above it."""
+    lines = _cells_by_line(path, name, key_columns)
+    line, header_cells = next(lines, (1, []))
+    header = [cell.strip() for cell in header_cells]
+    _check_header(header, f"{name}, line {line}")
+    summary_labels: Counter[str] = Counter()
+    label = ""
+    for line, cells in lines:
+        if cells == header_cells:  # files that were joined repeat it
+            continue
+        if len(cells) != len(header):
+            _check_width(cells, header, f"{name}, line {line}")
+        if (label := cells[0]) in _SUMMARY_LABELS:
+            summary_labels[label] += 1
+        row = dict(zip(header, cells, strict=False))
+        row.pop("", None)
+        yield line, row
+    # The averages of probabilities look like one more pair of beliefs.
+    if summary_labels[label] == 1:
+        raise MartingaleError(
+            f"{name}, line {line}: the last row, {label!r}, looks like a summary; remove it"
+        )
+
+
+def _cells_by_line(path: Path, name: str, key_columns: Collection[str]) -> Iterator[tuple[int, list[str]]]:
+    """The header and every row below it that is not empty."""
     # The limit is one for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_text(path, name, allow_windows_1252=True) as file:
         lines = bounded_lines(file, name)
-        top = list(islice(lines, _MAX_TITLE_LINES + 1))
+        top = []
+        for text in islice(lines, MAX_TITLE_LINES + 1):
+            top.append(text)
+            if len(text) > 2**16:  # no title is this long
+                break
+        if not top:
+            return
         skipped, delimiter = _find_header(top, key_columns)
+        # Unless the header shows that spaces are padding, one that opens a completion is part of it.
+        padded = f"{delimiter} " in top[skipped]
         reader = csv.reader(
-            chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=True, strict=True
+            chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
         )
         line = skipped + 1
         try:
-            header = [cell.strip() for cell in next(reader, [])]
-            _check_header(header, f"{name}, line {line}")
-            line = skipped + reader.line_num + 1
             for cells in reader:
-                if "".join(cells).strip() and cells != header:
-                    if len(cells) != len(header):
-                        _check_width(cells, header, delimiter, f"{name}, line {line}")
-                    row = dict(zip(header, cells, strict=False))
-                    row.pop("", None)
-                    yield line, row
+                if "".join(cells).strip():
+                    yield line, cells
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             cause = ROW_TOO_LONG if "field limit" in str(error) else f"the quoting is broken ({error})"
@@ -47,37 +75,29 @@ def table_rows(path: Path, name: str, key_columns: Collection[str]) -> Iterator[
 
 
 def _find_header(top: list[str], key_columns: Collection[str]) -> tuple[int, str]:
-    """The index of the header among the first lines, and its delimiter."""
+    """The index and delimiter of the line with the most known names, or else of the first with two cells."""
     wanted = {plain_name(column) for column in key_columns}
-    best, best_rank = (0, ","), (-1, -1)
-    for index, text in enumerate(top):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([text[: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
-            names = {plain_name(cell) for cell in cells} - {""}
-            known = len(names & wanted)
-            # With no known name anywhere, the widest line is the likeliest header to show in the error.
-            rank = (known, 0 if known else len(names))
-            if rank > best_rank:
-                best, best_rank = (index, delimiter), rank
-    return best
+
+    def rank(candidate: tuple[int, str]) -> tuple[int, int]:
+        index, delimiter = candidate
+        cells = next(csv.reader([top[index][: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
+        names = {plain_name(cell) for cell in cells} - {""}
+        return len(names & wanted), min(len(names), 2)
+
+    return max(((index, delimiter) for index in range(len(top)) for delimiter in _DELIMITERS), key=rank)
 
 
 def _check_header(header: list[str], place: str) -> None:
     for column, count in Counter(header).items():
         if column and count > 1:
-            raise MartingaleError(
-                f"{place}: {count} columns are named `{column}`; rename or remove all but one"
-            )
+            raise MartingaleError(f"{place}: {count} columns are named `{column}`; rename all but one")
 
 
-def _check_width(cells: list[str], header: list[str], delimiter: str, place: str) -> None:
-    if len(cells) > len(header) and not "".join(cells[len(header) :]).strip():
+def _check_width(cells: list[str], header: list[str], place: str) -> None:
+    if not "".join(cells[len(header) :] + header[len(cells) :]).strip():
         return
-    if len(cells) < len(header) and not "".join(header[len(cells) :]):
-        return
-    fix = (
-        f"quote each cell that holds {delimiter!r}"
-        if len(cells) > len(header)
-        else "complete or remove the row"
+    too_many = len(cells) > len(header)
+    fix = "put quotes around each cell that holds the separator" if too_many else "complete or remove the row"
+    raise MartingaleError(
+        f"{place}: the header has {len(header)} cells, but this row has {len(cells)}; {fix}"
     )
-    raise MartingaleError(f"{place}: the row has {len(cells)} cells, but the header has {len(header)}; {fix}")
