@@ -13,6 +13,7 @@ from martingale_trl.errors import exit_on_error
 _COMMANDS = {
     "demo": "plant entrenchment in a small model and train it away, on a CPU",
     "rollout": "sample a model on questions and read its beliefs",
+    "reread": "read stored traces again, with another read-out",
     "score": "the Martingale Score of a file of beliefs",
     "compare": "compare two files of beliefs, paired by question",
     "report": "write one self-contained HTML page",

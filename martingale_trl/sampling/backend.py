@@ -32,6 +32,14 @@ class SamplingSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class JudgeSettings(SamplingSettings):
+    """Greedy. No record stores these, so a service that takes no temperature may use its own."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     messages: list[Message]
     key: str = ""

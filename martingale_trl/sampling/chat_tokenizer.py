@@ -1,12 +1,13 @@
 """Messages to token ids and back, the same way for every local backend."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from martingale_trl.data.records import Message
 from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.backend import Answer
 from martingale_trl.sampling.trace_text import THINK_OPEN, answer_end
 
 
@@ -54,3 +55,10 @@ class ChatTokenizer:
         # Some chat templates open the thinking themselves.
         starts_in_thinking = self.decode(prompt_ids[-16:]).rstrip().endswith(THINK_OPEN)
         return answer_end(self.decode(completion_ids), starts_in_thinking) is not None
+
+
+def remove_too_long(prompts: dict[int, list[int]], context: float) -> Iterator[tuple[int, Answer]]:
+    """Take out the prompts that leave no room for a reply, and yield a failed answer for each."""
+    for index in [index for index, ids in prompts.items() if len(ids) >= context]:
+        length = len(prompts.pop(index))
+        yield index, Answer(error=f"context too long: {length} prompt tokens, and the model takes {context}")

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from martingale_trl.data.records import Message
+from martingale_trl.sampling.backend import Backend
 from martingale_trl.sampling.call_log import Caller
+
+# Room for a judge that thinks before it answers. One that does not stops after a line.
+JUDGE_MAX_NEW_TOKENS = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,15 @@ class Excerpt:
 class Unreadable:
     error: str
     """`cause` or `cause: detail`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReaderModels:
+    """The models that a read-out chosen by name may call."""
+
+    judge: Backend | None = None
+    policy: Backend | None = None
+    judge_max_new_tokens: int = JUDGE_MAX_NEW_TOKENS
 
 
 class Readout(Protocol):

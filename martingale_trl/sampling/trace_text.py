@@ -1,12 +1,17 @@
-"""The parts of a trace: its thinking, and the line that gives its final answer."""
+"""The parts of a trace: its thinking, its halves, its steps and the line that gives its final answer."""
 
 import re
+from itertools import pairwise
 
-from martingale_trl.data.probability import parse_probability
+from martingale_trl.data.probability import parse_probability, probability_statements
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 _FINAL_LINE = re.compile(r"^[ \t*_#>-]*final answer\b.*\n", re.IGNORECASE | re.MULTILINE)
+# Chinese and Japanese have no spaces, so their punctuation breaks words too.
+_WORD_BREAK = re.compile(r"(?<=\S)\s|(?<=[。，！？；])\S")
+_PARAGRAPH_BREAK = re.compile(r"\n[ \t\r]*\n")
+_LINE_BREAK = re.compile(r"\n")
 
 
 def reply_start(text: str, starts_in_thinking: bool = False) -> int | None:
@@ -29,3 +34,32 @@ def answer_end(text: str, starts_in_thinking: bool = False) -> int | None:
         if parse_probability(line.group()) is not None:
             return start + line.end()
     return None
+
+
+def without_think_tags(text: str) -> str:
+    return text.replace(THINK_OPEN, "").replace(THINK_CLOSE, "").strip()
+
+
+def halfway(text: str) -> int | None:
+    """The word break nearest the middle of the thinking, or of the text if it has none."""
+    close = text.rfind(THINK_CLOSE)
+    start = len(text) - len(text.lstrip().removeprefix(THINK_OPEN).lstrip())
+    end = len(text[:close].rstrip())
+    if close < 0 or end <= start:  # a model told not to think still writes the empty tags
+        start = len(text) - len(text[close + len(THINK_CLOSE) :].lstrip()) if close >= 0 else start
+        end = len(text.rstrip())
+    breaks = {gap.start() for gap in _WORD_BREAK.finditer(text, start, end)}
+    # Half of "P = 15 %" would read as another belief.
+    for statement in probability_statements(text):
+        breaks.difference_update(range(statement.start + 1, statement.end))
+    return min(sorted(breaks), key=lambda place: abs(2 * place - start - end), default=None)
+
+
+def step_ends(text: str) -> list[int]:
+    """The end of each paragraph, or of each line in a text of one paragraph."""
+    for separator in (_PARAGRAPH_BREAK, _LINE_BREAK):
+        bounds = [0, *(gap.start() for gap in separator.finditer(text)), len(text)]
+        ends = [end for start, end in pairwise(bounds) if without_think_tags(text[start:end])]
+        if len(ends) >= 2:
+            break
+    return [*ends[:-1], len(text)]

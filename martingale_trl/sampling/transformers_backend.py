@@ -11,7 +11,7 @@ import numpy as np
 from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.adapters import read_adapter_config
 from martingale_trl.sampling.backend import NEXT_TOKEN_COUNT, Answer, Request, SamplingSettings
-from martingale_trl.sampling.chat_tokenizer import ChatTokenizer
+from martingale_trl.sampling.chat_tokenizer import ChatTokenizer, remove_too_long
 from martingale_trl.sampling.engine.batch import Batch
 from martingale_trl.sampling.engine.decode import Row, decode
 from martingale_trl.sampling.engine.weights import Weights
@@ -64,7 +64,7 @@ class TransformersBackend:
         self, requests: Sequence[Request], settings: SamplingSettings
     ) -> Iterator[tuple[int, Answer]]:
         prompts = {index: self._chat.encode(request.messages) for index, request in enumerate(requests)}
-        yield from self._remove_too_long(prompts)
+        yield from remove_too_long(prompts, self._context())
         context, end_ids = self._context(), self._end_ids()
 
         def finish_reason(row: Row) -> str | None:
@@ -89,7 +89,7 @@ class TransformersBackend:
 
     def next_tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         prompts = {i: self._chat.encode(r.messages, enable_thinking=False) for i, r in enumerate(requests)}
-        yield from self._remove_too_long(prompts)
+        yield from remove_too_long(prompts, self._context())
         adapter_name = self._adapter and self._weights.load_adapter(self._adapter)
         order = sorted(prompts, key=lambda index: -len(prompts[index]))
         for start in range(0, len(order), self._batch_size):
@@ -122,15 +122,6 @@ class TransformersBackend:
         configured = self._weights.model.generation_config.eos_token_id
         listed = configured if isinstance(configured, list) else [configured]
         return {*listed, self._chat.tokenizer.eos_token_id}
-
-    def _remove_too_long(self, prompts: dict[int, list[int]]) -> Iterator[tuple[int, Answer]]:
-        context = self._context()
-        for index in [index for index, ids in prompts.items() if len(ids) >= context]:
-            length = len(prompts.pop(index))
-            yield (
-                index,
-                Answer(error=f"context too long: {length} prompt tokens, and the model takes {context}"),
-            )
 
     def _answer(self, row: Row) -> Answer:
         return Answer(

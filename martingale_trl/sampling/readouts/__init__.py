@@ -1,19 +1,17 @@
-"""Each module here is a read-out of that name, and has a `build(judge, policy)`."""
+"""Each module here is a read-out of that name, and has a `build(models)`."""
 
 import pkgutil
 from importlib import import_module
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.sampling.backend import Backend
-from martingale_trl.sampling.readout import Readout
+from martingale_trl.sampling.readout import ReaderModels, Readout
 
 
 def readout_names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(__path__)]
 
 
-def build_readout(name: str, judge: Backend | None = None, policy: Backend | None = None) -> Readout:
-    """`judge` is a model set apart to do the reading, and `policy` the one that writes the traces."""
+def build_readout(name: str, models: ReaderModels) -> Readout:
     if name not in readout_names():
         raise MartingaleError(f"readout is {name!r}: choose from {', '.join(readout_names())}")
-    return import_module(f"{__name__}.{name}").build(judge, policy)
+    return import_module(f"{__name__}.{name}").build(models)

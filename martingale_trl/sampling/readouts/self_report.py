@@ -6,9 +6,8 @@ from typing import Any
 
 from martingale_trl.data.probability import Statement, probability_statements
 from martingale_trl.errors import MartingaleError
-from martingale_trl.sampling.backend import Backend
 from martingale_trl.sampling.call_log import Caller
-from martingale_trl.sampling.readout import Excerpt, Trace, Unreadable
+from martingale_trl.sampling.readout import Excerpt, ReaderModels, Trace, Unreadable
 from martingale_trl.sampling.trace_text import reply_start
 
 # Thinking often opens by repeating the instruction's "P = X", which states no belief.
@@ -56,7 +55,7 @@ def _last_statement(excerpt: Excerpt) -> float | Unreadable:
     return last.value
 
 
-def build(judge: Backend | None, policy: Backend | None) -> SelfReport:
-    if judge is not None:
+def build(models: ReaderModels) -> SelfReport:
+    if models.judge is not None:
         raise MartingaleError("self_report uses no judge: drop the judge, or choose another readout")
     return SelfReport()

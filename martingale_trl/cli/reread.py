@@ -1,0 +1,26 @@
+"""`martingale reread`: stored traces to new readings."""
+
+import argparse
+
+from martingale_trl.cli.rollout import add_flag, add_reading_arguments, build_reader, print_score
+from martingale_trl.data.record_files import read_records
+from martingale_trl.hardware import keep_freed_memory
+from martingale_trl.sampling.rollout import add_second_prior, reread
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("records", help="a file of traces, such as `martingale rollout` writes")
+    add_flag(
+        parser,
+        "second_prior",
+        action="store_true",
+        help="keep the beliefs, and add this read-out's view of each prior, for the noise-corrected slope",
+    )
+    add_reading_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    keep_freed_memory()
+    records = read_records(args.records)
+    read = add_second_prior if args.second_prior else reread
+    print_score(read(records, args.output, readout=build_reader(args)), args)

@@ -1,0 +1,177 @@
+"""Requests to one OpenAI-compatible server, and what each kind of failure means for a run."""
+
+import json
+import os
+import random
+import re
+import threading
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from martingale_trl.errors import MartingaleError
+
+_RETRY_STATUSES = {408, 409, 429}
+_LONGEST_WAIT_S = 120.0
+_NO_QUOTA = re.compile(r"insufficient_quota")
+_TOO_LONG = re.compile(
+    r"context.(length|size|window)|maximum model length|too many tokens|too long", re.IGNORECASE
+)
+_REFUSED = re.compile(r"content.(filter|policy|management)|invalid_prompt|moderation|flagged", re.IGNORECASE)
+
+
+class RowFailure(Exception):
+    """This request failed, and the others may not. The message is `cause: detail`."""
+
+    def __init__(self, message: str, *, retryable: bool = False, retry_after: str | None = None) -> None:
+        super().__init__(message)
+        self.retryable, self.retry_after = retryable, retry_after
+
+
+class Rejected(MartingaleError):
+    """The server will not take such a request at all."""
+
+    def __init__(self, message: str, status: int, detail: str) -> None:
+        super().__init__(message)
+        self.status, self.detail = status, detail
+
+
+class HttpClient:
+    def __init__(self, base_url: str, api_key_env: str | None, timeout: float, max_retries: int) -> None:
+        self.base_url = _checked_url(base_url)
+        if timeout <= 0 or max_retries < 0:
+            raise MartingaleError("give a timeout above 0, and max_retries of 0 or more")
+        is_openai = urlsplit(base_url).hostname == "api.openai.com"
+        self._key = _read_key(api_key_env or ("OPENAI_API_KEY" if is_openai else None))
+        self._max_retries = max_retries
+        self._client = openai.OpenAI(
+            base_url=self.base_url,
+            api_key=self._key or "unused",  # left out, the client would send OPENAI_API_KEY to any host
+            timeout=timeout,
+            # Its own retries would wait on an empty quota, and miss an error sent under HTTP 200.
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(follow_redirects=False),
+        )
+        self._headers: dict[str, Any] = {}
+        if not is_openai:  # the client fills these from the environment, for OpenAI's eyes
+            ambient = [
+                line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").split("\n")
+            ]
+            self._headers = dict.fromkeys(
+                filter(None, [*ambient, "OpenAI-Organization", "OpenAI-Project"]), openai.Omit()
+            )
+        self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.Omit()
+
+    def request(
+        self, path: str, body: dict[str, Any] | None, stop: threading.Event, *, plain: bool = False
+    ) -> Any:
+        """POST `body`, or GET without one, and retry until `stop` is set. `plain` expects text, not JSON."""
+        attempt = 0
+        while True:
+            try:
+                return self._once(path, body, plain)
+            except RowFailure as failure:
+                if (
+                    not failure.retryable
+                    or attempt == self._max_retries
+                    or stop.wait(_delay(attempt, failure))
+                ):
+                    raise
+            attempt += 1
+
+    def _once(self, path: str, body: dict[str, Any] | None, plain: bool) -> Any:
+        options: Any = {"headers": self._headers}
+        try:
+            if body is None:
+                text = self._client.get(path, cast_to=str, options=options)
+            else:
+                text = self._client.post(path, cast_to=str, body=body, options=options)
+        except openai.APIStatusError as error:
+            retry_after = error.response.headers.get("retry-after")
+            raise self._failure(error.status_code, error.response.text, retry_after) from None
+        except openai.APITimeoutError:
+            raise RowFailure("no answer: timed out", retryable=True) from None
+        except openai.APIConnectionError as error:
+            raise RowFailure(
+                f"no answer: {self._safe(str(error.__cause__ or error))}", retryable=True
+            ) from None
+        if plain:
+            return text
+        try:
+            reply = json.loads(text)
+        except ValueError:
+            reply = None
+        if not isinstance(reply, dict):
+            raise RowFailure(f"broken answer: {self._safe(text)}", retryable=True)
+        if error_object := _error_in(reply):
+            code = str(error_object.get("code")) if isinstance(error_object, dict) else ""
+            raise self._failure(int(code) if code.isdecimal() else 500, json.dumps(error_object), None)
+        return reply
+
+    def _failure(self, status: int, text: str, retry_after: str | None) -> Exception:
+        detail = self._safe(text)
+        if status == 402 or _NO_QUOTA.search(text):
+            advice = "The account has no quota left: add some."
+        elif status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(text)):
+            return RowFailure(f"context too long: {detail}")
+        elif status in _RETRY_STATUSES or status >= 500:
+            return RowFailure(f"no answer: HTTP {status} {detail}", retryable=True, retry_after=retry_after)
+        elif status in (400, 403) and _REFUSED.search(text):
+            return RowFailure(f"refusal: {detail}")
+        elif status in (401, 403):
+            advice = "Put a valid key in an environment variable, and give its name as api_key_env."
+        elif status == 404:
+            advice = "Check the model's name, and that base_url ends as the server expects (often in /v1)."
+        elif 300 <= status < 400:
+            advice = "Redirects are not followed: give the final address as base_url."
+        else:
+            advice = "Change the setting that it names."
+        return Rejected(f"{self.base_url} answered HTTP {status}: {detail}. {advice}", status, detail)
+
+    def _safe(self, text: str) -> str:
+        """Short, and without the key, which some servers echo."""
+        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:400]
+
+
+def _error_in(reply: dict[str, Any]) -> Any:
+    """OpenRouter reports some failures under HTTP 200: at the top, or in the choice."""
+    choices = reply.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    return reply.get("error") or choice.get("error")
+
+
+def _delay(attempt: int, failure: RowFailure) -> float:
+    try:
+        return min(max(0.0, float(failure.retry_after or "")), _LONGEST_WAIT_S)
+    except ValueError:
+        return min(2.0 ** min(attempt, 16) / 2, _LONGEST_WAIT_S) * random.uniform(0.75, 1)
+
+
+def _checked_url(base_url: str) -> str:
+    try:
+        parts = urlsplit(base_url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    # Neither message repeats the address, which may hold a secret.
+    if not is_valid:
+        raise MartingaleError("base_url is no web address: write it as in http://localhost:8000/v1")
+    if parts.username or parts.password or parts.query:
+        raise MartingaleError("base_url may hold no password or query: pass a key through api_key_env")
+    return base_url.rstrip("/")
+
+
+def _read_key(variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
+        raise MartingaleError(
+            "api_key_env takes an environment variable's name, in capitals, and never the key"
+        )
+    key = os.getenv(variable, "").strip()
+    if not re.fullmatch(r"[!-~]+", key):
+        raise MartingaleError(
+            f"the environment variable {variable} holds no key: export the server's key in it"
+        )
+    return key

@@ -1,0 +1,110 @@
+"""A vLLM engine that starts on first use, and that backends with different adapters share."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.adapters import read_adapter_config
+from martingale_trl.sampling.fingerprints import source_fingerprint
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only values of max_lora_rank that vLLM takes
+
+# By default vLLM reports usage to its makers, looks for its own address outside, and logs to stdout.
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+}
+
+
+class VLLMEngine:
+    def __init__(self, model: str, engine_args: dict[str, Any]) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        self._model, self._engine_args = model, dict(engine_args)
+        self._loras: dict[str, Any] = {}
+        self._request_numbers = count()
+
+    def make_room_for(self, adapter: str) -> None:
+        """vLLM fixes its highest LoRA rank when it starts."""
+        config = read_adapter_config(adapter)
+        rank = max([config.get("r") or 1, *(config.get("rank_pattern") or {}).values()])
+        if rank <= self._engine_args.get("max_lora_rank", 0):
+            return
+        if "llm" in vars(self):
+            raise MartingaleError(
+                f"{adapter} has rank {rank}, and vLLM has started without room for it. "
+                "Name every adapter before the first call, or set max_lora_rank in engine_args."
+            )
+        self._engine_args["max_lora_rank"] = next((allowed for allowed in _RANKS if allowed >= rank), rank)
+
+    @cached_property
+    def llm(self) -> Any:
+        from vllm import LLM
+
+        ours = {"enable_lora": "max_lora_rank" in self._engine_args, "logprobs_mode": "processed_logprobs"}
+        try:
+            return LLM(self._model, **self._engine_args | ours)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise MartingaleError(
+                f"vLLM did not start {self._model}: {error}. See its log above, and change engine_args."
+            ) from error
+
+    @property
+    def context(self) -> int:
+        return self.llm.llm_engine.model_config.max_model_len
+
+    def run(
+        self,
+        jobs: dict[int, tuple[list[int], dict[str, Any]]],
+        adapter: str | None,
+        ends_early: Callable[[int, list[int]], bool] | None = None,
+    ) -> Iterator[tuple[int, Any, int | None]]:
+        """Yields `(index, output, early end)` as each job, of prompt ids and parameters, finishes.
+
+        `LLM.generate` would hold every answer back until the last.
+        """
+        from vllm import SamplingParams
+
+        engine = self.llm.llm_engine
+        if engine.has_unfinished_requests():
+            raise MartingaleError("this vLLM engine is busy: take all answers of one call before the next")
+        lora = adapter and self._lora(adapter)
+        index_of: dict[str, int] = {}
+        checked = dict.fromkeys(jobs, 0)
+        try:
+            for index, (prompt_ids, parameters) in jobs.items():
+                request_id = str(next(self._request_numbers))
+                sampling = SamplingParams(**parameters, detokenize=False)
+                engine.add_request(request_id, {"prompt_token_ids": prompt_ids}, sampling, lora_request=lora)
+                index_of[request_id] = index
+            while index_of:
+                for result in engine.step():
+                    index, output = index_of[result.request_id], result.outputs[0]
+                    ids, end = list(output.token_ids), None
+                    if ends_early:
+                        lengths = range(checked[index] + 1, len(ids) + 1)
+                        end = next((length for length in lengths if ends_early(index, ids[:length])), None)
+                        checked[index] = len(ids)
+                    if end and not result.finished:
+                        engine.abort_request([result.request_id])
+                    if end or result.finished:
+                        del index_of[result.request_id]
+                        yield index, output, end
+        finally:
+            if index_of:
+                engine.abort_request(list(index_of))
+
+    def _lora(self, adapter: str) -> Any:
+        from vllm.lora.request import LoRARequest
+
+        # vLLM caches by number and by name, so new weights get both anew, even at an old path.
+        version = source_fingerprint(adapter)
+        if version not in self._loras:
+            self.make_room_for(adapter)
+            number = len(self._loras) + 1
+            self._loras[version] = LoRARequest(f"adapter-{number}", number, os.path.abspath(adapter))
+        return self._loras[version]
