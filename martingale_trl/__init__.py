@@ -7,12 +7,14 @@ from martingale_trl.errors import MartingaleError
 
 if TYPE_CHECKING:
     from martingale_trl.data.probability import parse_probability
+    from martingale_trl.stats.metric import METRIC_PATH
     from martingale_trl.stats.score import martingale_score
     from martingale_trl.training.config import MartingaleConfig
     from martingale_trl.training.trainer import MartingaleTrainer
 
 __version__ = "0.1.0"
 __all__ = [
+    "METRIC_PATH",
     "MartingaleConfig",
     "MartingaleError",
     "MartingaleTrainer",
@@ -22,6 +24,7 @@ __all__ = [
 
 # Imported on first use, so that measuring never pays for torch.
 _HOME_OF = {
+    "METRIC_PATH": "stats.metric",
     "MartingaleConfig": "training.config",
     "MartingaleTrainer": "training.trainer",
     "martingale_score": "stats.score",
