@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +14,8 @@ from martingale_trl.stats.sample import Sample, sample_from_records
 from martingale_trl.stats.score import Score, score_sample
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart.
-RUN_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+REFERENCE_LINE: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": "--"}
 _DOT_GRID = 0.01
 _LARGEST_DOT, _LARGEST_SINGLE_DOT, _ROOM_FOR_DOTS = 260, 14, 120_000  # areas in square points
 
@@ -47,7 +49,7 @@ def panels(
 
 
 def colour_of(index: int) -> str:
-    return RUN_COLOURS[index % len(RUN_COLOURS)]
+    return _COLOURS[index % len(_COLOURS)]
 
 
 def update_figure(samples: Mapping[str, Sample], scores: Mapping[str, Score]) -> Figure:
@@ -63,7 +65,7 @@ def update_figure(samples: Mapping[str, Sample], scores: Mapping[str, Score]) ->
     for index, (axes, name, (places, counts)) in enumerate(zip(grid, samples, dots, strict=True)):
         x, y = places.real * _DOT_GRID, places.imag * _DOT_GRID
         axes.scatter(x, y, s=area_per_pair * counts, color=colour_of(index), alpha=0.45, linewidths=0)
-        axes.axhline(0, color="0.45", linewidth=1, linestyle="--", label="a martingale")
+        axes.axhline(0, **REFERENCE_LINE, label="a martingale")
         axes.set(xlim=(-0.03, 1.03), xlabel="Prior")
         axes.set_title(name, parse_math=False, fontweight="bold")
         _draw_fit(axes, samples[name], scores[name])

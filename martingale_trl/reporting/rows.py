@@ -1,5 +1,6 @@
 """Scores and comparisons as rows of text cells, shared by the terminal tables and the HTML report."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from martingale_trl.stats.compare import Comparison
@@ -10,7 +11,8 @@ from martingale_trl.stats.verdict import Change
 Rows = list[list[str]]
 """The first row is the header."""
 
-ABSENT = "n/a"
+_ABSENT = "n/a"
+_MOST_CAUSES, _LONGEST_CAUSE = 10, 60
 
 _LABELS = {
     "slope": "Martingale Score (slope)",
@@ -24,12 +26,12 @@ _LABELS = {
 }
 
 
-def number(value: float | None, style: str = ".3f") -> str:
-    return ABSENT if value is None else format(value, style)
+def _number(value: float | None, style: str = ".3f") -> str:
+    return _ABSENT if value is None else format(value, style)
 
 
 def interval(low: float | None, high: float | None, style: str = "+z.3f") -> str:
-    return ABSENT if low is None or high is None else f"[{low:{style}}, {high:{style}}]"
+    return _ABSENT if low is None or high is None else f"[{low:{style}}, {high:{style}}]"
 
 
 def score_rows(scores: Mapping[str, Score]) -> Rows:
@@ -37,13 +39,11 @@ def score_rows(scores: Mapping[str, Score]) -> Rows:
     columns = [_slope_cells(score) for score in scores.values()]
     with_correction = any(score.noise_corrected for score in scores.values())
     with_outcomes = any(score.n_outcomes for score in scores.values())
-    causes = dict.fromkeys(cause for score in scores.values() for cause in score.dropped_by_cause)
     for cells, score in zip(columns, scores.values(), strict=True):
         cells += _correction_cells(score.noise_corrected) if with_correction else []
         cells += _guard_cells(score)
         cells += _accuracy_cells(score) if with_outcomes else []
         cells += _count_cells(score)
-        cells += [(f"  {cause}", f"{score.dropped_by_cause.get(cause, 0):,}") for cause in causes]
     return [["", *scores], *([row[0][0], *(cell for _, cell in row)] for row in zip(*columns, strict=True))]
 
 
@@ -70,6 +70,20 @@ def bin_rows(score: Score) -> Rows:
     return rows
 
 
+def drop_rows(scores: Mapping[str, Score]) -> Rows:
+    """A row for each cause, commonest first. Past a few, the rest share one row."""
+    totals = sum((Counter(score.dropped_by_cause) for score in scores.values()), Counter())
+    causes = [cause for cause, _ in totals.most_common()]
+    # Other programs' error messages can differ on every row, and be long.
+    groups = [(cause[:_LONGEST_CAUSE], [cause]) for cause in causes[:_MOST_CAUSES]]
+    groups += [("other causes", causes[_MOST_CAUSES:])] if len(causes) > _MOST_CAUSES else []
+    rows = [["Cause of drop", *scores]]
+    for label, members in groups:
+        counts = (sum(score.dropped_by_cause.get(cause, 0) for cause in members) for score in scores.values())
+        rows.append([label, *(f"{count:,}" for count in counts)])
+    return rows
+
+
 def change_rows(comparison: Comparison) -> Rows:
     rows = [["After minus before", "Change", "Paired 95% interval", ""]]
     for name, label in _LABELS.items():
@@ -93,17 +107,17 @@ def verdict_explanation(comparison: Comparison) -> str:
 
 
 def _p_value(value: float | None) -> str:
-    return "<0.001" if value is not None and value < 0.001 else number(value)
+    return "<0.001" if value is not None and value < 0.001 else _number(value)
 
 
 def _slope_cells(score: Score) -> list[tuple[str, str]]:
     method = "by question" if score.clustered else "plain t-test"
     return [
-        (_LABELS["slope"], number(score.slope, "+z.3f")),
+        (_LABELS["slope"], _number(score.slope, "+z.3f")),
         (f"  95% interval, {method}", interval(score.ci_low, score.ci_high)),
         ("  p-value", _p_value(score.p_value)),
-        ("  signed R^2", number(score.signed_r2, "+z.3f")),
-        ("  intercept", number(score.intercept, "+z.3f")),
+        ("  signed R^2", _number(score.signed_r2, "+z.3f")),
+        ("  intercept", _number(score.intercept, "+z.3f")),
     ]
 
 
@@ -116,7 +130,7 @@ def _correction_cells(correction: NoiseCorrection | None) -> list[tuple[str, str
         "  rows",
     ]
     if correction is None:
-        return [(label, ABSENT) for label in labels]
+        return [(label, _ABSENT) for label in labels]
     cells = [
         ("(weak) " if correction.weak_instrument else "") + f"{correction.slope:+z.3f}",
         interval(correction.ci_low, correction.ci_high),
@@ -129,20 +143,20 @@ def _correction_cells(correction: NoiseCorrection | None) -> list[tuple[str, str
 
 def _guard_cells(score: Score) -> list[tuple[str, str]]:
     return [
-        (_LABELS["mean_abs_update"], number(score.mean_abs_update)),
-        (_LABELS["zero_update_share"], number(score.zero_update_share, ".1%")),
-        (_LABELS["prior_sd"], number(score.prior_sd)),
+        (_LABELS["mean_abs_update"], _number(score.mean_abs_update)),
+        (_LABELS["zero_update_share"], _number(score.zero_update_share, ".1%")),
+        (_LABELS["prior_sd"], _number(score.prior_sd)),
     ]
 
 
 def _accuracy_cells(score: Score) -> list[tuple[str, str]]:
     return [
-        (_LABELS["brier_prior"], number(score.brier_prior)),
-        (_LABELS["brier_posterior"], number(score.brier_posterior)),
-        ("Log score, prior", number(score.log_score_prior)),
-        ("Log score, posterior", number(score.log_score_posterior)),
-        ("Calibration error, prior", number(score.calibration_error_prior)),
-        ("Calibration error, posterior", number(score.calibration_error_posterior)),
+        (_LABELS["brier_prior"], _number(score.brier_prior)),
+        (_LABELS["brier_posterior"], _number(score.brier_posterior)),
+        ("Log score, prior", _number(score.log_score_prior)),
+        ("Log score, posterior", _number(score.log_score_posterior)),
+        ("Calibration error, prior", _number(score.calibration_error_prior)),
+        ("Calibration error, posterior", _number(score.calibration_error_posterior)),
     ]
 
 

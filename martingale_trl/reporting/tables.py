@@ -6,6 +6,7 @@ from martingale_trl.reporting.rows import (
     Rows,
     bin_rows,
     change_rows,
+    drop_rows,
     group_rows,
     score_rows,
     verdict_explanation,
@@ -16,16 +17,13 @@ from martingale_trl.stats.score import Score
 
 def score_table(scores: Mapping[str, Score]) -> str:
     """Named scores side by side, with their intervals and guard figures."""
-    return align(score_rows(scores))
+    causes = [[f"  {cause}", *counts] for cause, *counts in drop_rows(scores)[1:]]
+    return align(score_rows(scores) + causes)
 
 
 def group_table(column: str, scores: Mapping[str, Score]) -> str:
     tables = [align(group_rows(column, scores))]
-    drops = [
-        [group, cause, f"{count:,}"]
-        for group, score in scores.items()
-        for cause, count in score.dropped_by_cause.items()
-    ]
+    drops = [[group, *row] for group, score in scores.items() for row in drop_rows({group: score})[1:]]
     if drops:
         tables.append(align([[column, "Cause of drop", "Rows"], *drops]))
     return "\n\n".join(tables)

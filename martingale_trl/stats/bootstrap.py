@@ -21,7 +21,7 @@ def question_sums(sample: Sample, rows_per_question: Floats) -> dict[str, Floats
     """All that the figures need of each question. `rows_per_question` includes the dropped rows."""
 
     def total(values: Floats, questions: Indices = sample.pairs.question) -> Floats:
-        return np.bincount(questions, weights=values, minlength=len(rows_per_question))
+        return np.bincount(questions, weights=values, minlength=len(rows_per_question)).astype(np.float64)
 
     prior, update, rows = sample.pairs.prior, sample.pairs.update, sample.trajectories
     centred = prior - prior.mean() if len(prior) else prior  # keeps the sums of squares from cancelling

@@ -83,6 +83,7 @@ def compare_records(before: Sequence[Record], after: Sequence[Record], *, seed: 
     n_only_before, n_only_after = len(rows_before) - len(shared), len(rows_after) - len(shared)
     warnings = (
         *_pairing_warnings(*samples, n_only_before, n_only_after),
+        *_noise_warnings(score_before, score_after),
         *(f"Before: {warning}" for warning in score_before.warnings),
         *(f"After: {warning}" for warning in score_after.warnings),
     )
@@ -142,6 +143,18 @@ def _change(difference: Floats, n_questions: int) -> Change:
     if n_questions < MIN_QUESTIONS:
         return Change(float(difference[0]))
     return Change(float(difference[0]), *percentile_interval(difference, n_questions))
+
+
+def _noise_warnings(before: Score, after: Score) -> list[str]:
+    if not (before.noise_corrected and after.noise_corrected) or before.slope is None or after.slope is None:
+        return []
+    old, new = before.noise_corrected.slope, after.noise_corrected.slope
+    if (abs(new) < abs(old)) == (abs(after.slope) < abs(before.slope)):
+        return []
+    return [
+        "The verdict rests on the uncorrected slopes. Corrected for read-out noise, the slope's size "
+        f"moves the other way, from {old:+.3f} to {new:+.3f}."
+    ]
 
 
 def _pairing_warnings(before: Sample, after: Sample, n_only_before: int, n_only_after: int) -> list[str]:

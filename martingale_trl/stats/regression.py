@@ -99,6 +99,8 @@ def slope_uncertainty(
 
 def mean_uncertainty(values: Floats, clusters: Indices) -> Uncertainty:
     """Cluster-robust (CR1) uncertainty of `values.mean()`."""
+    if not has_spread(values):  # five outcomes of "yes" do not make the true share certain
+        return Uncertainty()
     mean = float(values.mean())
     return _clustered(mean, (values - mean) / len(values), clusters, n_parameters=1)
 
@@ -109,7 +111,8 @@ def _clustered(estimate: float, influence: Floats, clusters: Indices, n_paramete
         return Uncertainty()
     totals = np.bincount(clusters, weights=influence)
     small_sample_factor = n_clusters / (n_clusters - 1) * (n_rows - 1) / (n_rows - n_parameters)
-    return _t_test(estimate, small_sample_factor * (totals @ totals), degrees_of_freedom=n_clusters - 1)
+    variance = small_sample_factor * float(totals @ totals)
+    return _t_test(estimate, variance, degrees_of_freedom=n_clusters - 1)
 
 
 def _t_test(estimate: float, variance: float, degrees_of_freedom: int) -> Uncertainty:

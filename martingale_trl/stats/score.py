@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from martingale_trl.data.drops import describe_drops
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.accuracy import accuracy
@@ -155,9 +156,9 @@ def is_zero_update(update: Floats) -> NDArray[np.bool_]:
 
 def _fit(sample: Sample) -> Line:
     if not len(sample.pairs.prior):
-        causes = ", ".join(f"{count} {cause}" for cause, count in sample.dropped_by_cause.most_common())
         raise MartingaleError(
-            f"No row has readable beliefs ({causes}), so no slope exists. See the rows' `error` field."
+            f"No row has readable beliefs, so no slope exists: {describe_drops(sample.dropped_by_cause)}. "
+            "Check the rows' beliefs and their `error` field."
         )
     return fit_line(sample.pairs.prior, sample.pairs.update)
 

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from martingale_trl.stats.bootstrap import Figures, percentile_interval
+from martingale_trl.stats.noise import NoiseCorrection
 from martingale_trl.stats.regression import ROUND_OFF
 from martingale_trl.stats.score import Score
 
@@ -81,6 +82,26 @@ def decide(before: Score, after: Score, size: Change, failed: tuple[str, ...]) -
     return "inconclusive", f"The change in the slope's size is within chance.{also}"
 
 
+def describe_slope(score: Score) -> tuple[str, str]:
+    """The verdict on a single run, and a sentence that explains it."""
+    if score.ci_low is None or score.ci_high is None:
+        return "inconclusive", "There are too few questions for an interval."
+    explanation = (
+        f"The Martingale Score is {score.slope:+z.3f}, with a 95% interval from {score.ci_low:+z.3f} to "
+        f"{score.ci_high:+z.3f}. The mean size of an update is {score.mean_abs_update:.3f}, and "
+        f"{score.zero_update_share:.0%} of updates are near zero."
+    )
+    if corrected := score.noise_corrected:
+        weak = ", from a weak instrument" if corrected.weak_instrument else ""
+        explanation += f" Corrected for read-out noise, the slope is {corrected.slope:+z.3f}{weak}."
+    side = _side_of_zero(score)
+    if corrected and not corrected.weak_instrument and _side_of_zero(corrected) != side:
+        return "inconclusive", f"{explanation} The correction changes the finding."
+    if side < 0 and not corrected:
+        explanation += " Noise in reading the prior also gives a slope below 0; a second reading would tell."
+    return {1: "entrenched", 0: "no clear slope", -1: "drifts to the middle"}[side], explanation
+
+
 def questions_needed(before: Figures, after: Figures, n_questions: int) -> int | None:
     """How many questions would detect a change of the observed size 4 times in 5. None for no change."""
     size = np.abs(after["slope"]) - np.abs(before["slope"])
@@ -93,7 +114,7 @@ def questions_needed(before: Figures, after: Figures, n_questions: int) -> int |
     return int(np.ceil(needed / two_digits)) * two_digits
 
 
-def _side_of_zero(interval: Score | Change) -> int:
+def _side_of_zero(interval: Score | Change | NoiseCorrection) -> int:
     if interval.ci_low is None or interval.ci_high is None:
         return 0
     return (interval.ci_low > ROUND_OFF) - (interval.ci_high < -ROUND_OFF)

@@ -1,0 +1,138 @@
+"""How often intervals cover the truth, and how often `compare` gives each verdict, on simulated beliefs.
+
+python benchmarks/coverage.py [--trials 1000] [--seed 0]
+"""
+
+import argparse
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from martingale_trl import martingale_score
+from martingale_trl.data.records import Record
+from martingale_trl.reporting.tables import align
+from martingale_trl.stats.compare import compare_records
+from martingale_trl.stats.verdict import Verdict
+
+SIGNAL_ACCURACY = 0.62
+
+
+@dataclass(frozen=True)
+class Setting:
+    questions: int = 437
+    samples: int = 1
+    noise: float = 0.0
+    """The sd of a reading's error."""
+    estimator: str = "clustered"
+
+
+COVERAGE_SETTINGS = [
+    Setting(),
+    Setting(questions=50),
+    Setting(samples=4),
+    Setting(samples=4, estimator="plain t-test"),
+    Setting(noise=0.10),
+    Setting(noise=0.10, estimator="corrected"),
+    Setting(noise=0.10, samples=4, estimator="corrected"),
+]
+# Questions, samples a question, and the slope planted before and after.
+VERDICT_SETTINGS = [
+    (300, 1, 0.0, 0.0),
+    (300, 4, 0.2, 0.2),
+    (30, 4, 0.2, 0.2),
+    (300, 4, 0.2, 0.1),
+    (300, 4, 0.2, 0.0),
+    (300, 4, 0.2, -0.1),
+]
+
+
+def draw_signals(generator, outcome, n_signals):
+    """The log-likelihood ratio of independent yes-or-no signals about the outcome."""
+    n_right = generator.binomial(n_signals, SIGNAL_ACCURACY, size=outcome.shape)
+    return (2 * outcome - 1) * (2 * n_right - n_signals) * np.log(SIGNAL_ACCURACY / (1 - SIGNAL_ACCURACY))
+
+
+def draw_questions(generator, n):
+    """Each question's prior, its outcome, and the evidence that all its samples see."""
+    prior = generator.beta(4, 4, size=(n, 1))
+    outcome = (generator.uniform(size=(n, 1)) < prior).astype(int)
+    return prior, outcome, draw_signals(generator, outcome, 2)
+
+
+def draw_beliefs(generator, questions, samples):
+    """Columns of prior, posterior, outcome and question. The posterior follows Bayes' rule exactly."""
+    prior, outcome, shared_evidence = (column.repeat(samples) for column in questions)
+    odds = prior / (1 - prior) * np.exp(shared_evidence + draw_signals(generator, outcome, 1))
+    return prior, odds / (1 + odds), outcome, np.arange(len(prior)) // samples
+
+
+def read_with_noise(generator, belief, sd):
+    return np.clip(belief + generator.normal(0, sd, len(belief)), 0, 1)
+
+
+def coverage(setting, trials, generator):
+    """The share of intervals that cover 0, and the mean slope."""
+    covered, slopes = 0, []
+    for _ in range(trials):
+        questions = draw_questions(generator, setting.questions)
+        prior, posterior, _, ids = draw_beliefs(generator, questions, setting.samples)
+        first, second, last = (
+            read_with_noise(generator, each, setting.noise) for each in (prior, prior, posterior)
+        )
+        score = martingale_score(
+            first,
+            last,
+            question_ids=ids,
+            second_prior=second if setting.estimator == "corrected" else None,
+            clustered=setting.estimator != "plain t-test",
+        )
+        estimate = score.noise_corrected or score
+        covered += estimate.ci_low <= 0 <= estimate.ci_high
+        slopes.append(estimate.slope)
+    return covered / trials, np.mean(slopes)
+
+
+def biased_run(generator, questions, samples, slope):
+    prior, posterior, outcome, ids = draw_beliefs(generator, questions, samples)
+    posterior = np.clip(posterior + slope * (prior - 0.5), 0, 1)
+    rows = zip(prior.tolist(), posterior.tolist(), outcome.tolist(), ids.tolist(), strict=True)
+    return [Record(str(row), str(i), beliefs=[p, q], outcome=y) for row, (p, q, y, i) in enumerate(rows)]
+
+
+def verdict_counts(n_questions, samples, slope_before, slope_after, trials, generator):
+    counts = Counter()
+    for trial in range(trials):
+        questions = draw_questions(generator, n_questions)
+        runs = [biased_run(generator, questions, samples, slope) for slope in (slope_before, slope_after)]
+        counts[compare_records(*runs, seed=trial).verdict] += 1
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    logging.getLogger("martingale_trl").setLevel(logging.ERROR)
+
+    rows = [["Estimator", "Questions", "Samples", "Noise sd", "Mean slope", "Covers 0"]]
+    for index, setting in enumerate(COVERAGE_SETTINGS):
+        share, slope = coverage(setting, args.trials, np.random.default_rng([args.seed, 0, index]))
+        sizes = map(str, (setting.questions, setting.samples, setting.noise))
+        rows.append([setting.estimator, *sizes, f"{slope:+.3f}", f"{share:.1%}"])
+    print(align(rows), end="\n\n", flush=True)
+
+    rows = [["Questions", "Samples", "Before", "After", *get_args(Verdict)]]
+    for index, setting in enumerate(VERDICT_SETTINGS):
+        counts = verdict_counts(*setting, args.trials, np.random.default_rng([args.seed, 1, index]))
+        rows.append(
+            [*map(str, setting), *(f"{counts[each] / args.trials:.1%}" for each in get_args(Verdict))]
+        )
+    print(align(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+import json
+from base64 import b64decode
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from martingale_trl.cli.main import main
+from martingale_trl.data.record_files import write_records
+from martingale_trl.data.records import Record
+from martingale_trl.reporting.report import write_report
+from martingale_trl.runs.folder import RunFolder
+from martingale_trl.stats.traces import most_entrenched
+from tests.beliefs import simulated_run
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture
+def run_folder(tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    folder.adapter.mkdir(parents=True)
+    write_records(folder.before, simulated_run(0.3, seed=0, questions=100))
+    write_records(folder.after, simulated_run(0.0, seed=1, questions=100, unreadable=0.02))
+    folder.trainer_state.write_text(json.dumps({"log_history": [{"step": 1, "loss": 0.1}]}))
+    return folder
+
+
+def test_a_run_folder_gives_one_self_contained_page(run_folder, tmp_path, capsys):
+    main(["report", str(run_folder.path), "--output", str(tmp_path / "out"), "--json"])
+    report = json.loads(capsys.readouterr().out)
+    page = Page(report["page"])
+    assert page.text.index("Verdict: improved") < page.text.index("Martingale Score")
+    assert "unreadable belief" in page.text
+    assert len(report["pictures"]) == 5
+    embedded = [b64decode(link.removeprefix("data:image/png;base64,"), validate=True) for link in page.links]
+    assert embedded == [Path(picture).read_bytes() for picture in report["pictures"]]
+
+
+def test_a_run_folder_without_its_second_half_is_an_error(run_folder, tmp_path, capsys):
+    run_folder.after.unlink()
+    with pytest.raises(SystemExit):
+        main(["report", str(run_folder.path), "--output", str(tmp_path / "out")])
+    assert "after.jsonl" in capsys.readouterr().err
+
+
+def test_text_from_records_stays_text(tmp_path):
+    markup = {field: f'</pre><script>{field}</script><a href="x">{{{{ 7 * 7 }}}}' for field in "ipces"}
+    records = [replace(record, outcome=None) for record in simulated_run(0.3, seed=0, questions=40)]
+    records += [
+        Record(markup["i"], "a", [{"role": "user", "content": markup["p"]}], markup["c"], [0.75, 1.0]),
+        Record("long", "b", None, "start\ud83d" + "x" * 100_000 + "end", [0.25, 0.0]),
+        Record("failed", "c", error=markup["e"]),
+    ]
+    (tmp_path / "report_calibration.png").write_text("from an earlier report")
+    report = write_report(tmp_path, records, sources=[markup["s"]])
+    page = Page(report.page)
+    assert not {"script", "a"} & page.tags
+    assert all(text in page.text for text in markup.values())
+    assert "80,009 characters left out" in page.text
+    assert report.verdict == "entrenched"
+    assert set(tmp_path.iterdir()) == {report.page, *report.pictures}
+    assert len(report.pictures) == 2
+
+
+def test_a_run_with_nothing_readable_is_reported_as_gamed(tmp_path):
+    before, after = (simulated_run(0.3, seed=0, questions=40, unreadable=share) for share in (0, 1))
+    assert "Verdict: gamed" in Page(write_report(tmp_path, before, after).page).text
+
+
+def test_entrenched_traces_are_those_that_go_the_way_they_leaned():
+    beliefs = {
+        "up": [0.7, 0.8],
+        "down": [0.2, 0.0],
+        "reversed": [0.9, 0.1],
+        "still": [0.9, 0.9],
+        "failed": None,
+    }
+    records = [Record(name, name, beliefs=each) for name, each in beliefs.items()]
+    assert [record.id for record in most_entrenched(records, 5)] == ["down", "up"]
