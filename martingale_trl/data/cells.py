@@ -51,9 +51,9 @@ def to_number(value: Any, column: str) -> float | None:
 
 def to_probability(value: Any, column: str) -> float | None:
     # Nearly every cell is a plain number, and a file may hold millions.
-    if type(value) is float and 0 <= value <= 1:
+    if type(value) is float and 0.0 <= value <= 1.0:
         return value
-    if type(value) is str and value[1:2] in (".", ",") and value[0] == "0" and value[2:].isdecimal():
+    if type(value) is str and value[:2] in ("0.", "0,") and value[2:].isdecimal():
         return float(value.replace(",", "."))
     number = to_number(value, column)
     if number is None or 0 <= number <= 1:
@@ -87,8 +87,8 @@ def to_name(value: Any, column: str) -> str | None:
 
 def to_id(value: Any, column: str) -> str | None:
     """As `to_name`, but the marks that R and pandas write for a gap do not join rows into one question."""
-    name = to_name(value, column)
-    return None if name in _GAP_MARKS else name
+    name = value.strip() if type(value) is str else to_name(value, column)
+    return None if not name or name in _GAP_MARKS else name
 
 
 def to_list(value: Any, column: str) -> list[Any] | None:

@@ -69,6 +69,8 @@ def read_metadata(row: Row, packed: list[str], others: list[str]) -> dict[str, A
     """The contents of the `metadata` column, with the row's unclaimed columns."""
     metadata = {}
     for column in packed:
+        if row[column] == "{}":
+            continue
         value = decode_json(row[column]) if isinstance(row[column], str) else row[column]
         if isinstance(value, dict):
             metadata.update(value)

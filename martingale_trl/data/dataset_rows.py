@@ -1,6 +1,6 @@
 """Rows from Parquet files and Hugging Face data sets. The slow imports wait until they are needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,26 @@ def _split_rows(dataset: Any, name: str, split: str | None) -> Iterator[dict[str
     else:
         asked = f", and no split {split!r}" if split else ""
         raise MartingaleError(f"{name} has the splits {', '.join(dataset)}{asked}; choose one with `split`")
-    for batch in dataset.with_format(None).iter(_BATCH_ROWS):
-        for values in zip(*batch.values(), strict=True):
-            yield dict(zip(batch, values, strict=True))
+    rows = (
+        dict(zip(batch, values, strict=True))
+        for batch in dataset.with_format(None).iter(_BATCH_ROWS)
+        for values in zip(*batch.values(), strict=True)
+    )
+    return spell_out_labels(rows, dataset.features)
+
+
+def spell_out_labels(rows: Iterable[Any], features: Mapping[str, Any] | None) -> Iterator[Any]:
+    """Put back the words of yes-or-no class labels: under `names=["yes", "no"]`, the stored 0 means yes."""
+    words = {
+        column: dict(enumerate(feature.names))
+        for column, feature in (features or {}).items()
+        if {str(name).lower() for name in getattr(feature, "names", ())} in ({"yes", "no"}, {"true", "false"})
+    }
+    for row in rows:
+        if words:
+            row = {key: _word(words[key], cell) if key in words else cell for key, cell in row.items()}
+        yield row
+
+
+def _word(words: dict[int, str], index: Any) -> str | None:
+    return None if index is None else words.get(int(index))  # -1 marks a row with no label

@@ -43,7 +43,7 @@ def _key(entry: dict[str, Any]) -> str:
 
 def _read_resolutions(source: Source, question_set: dict[str, Any]) -> dict[str, dict[str, Any]]:
     name = os.fspath(source)
-    _, document = next(iter(source_rows(source, None, ())), (None, None))
+    document: Any = next((row for _, row in source_rows(source, None, ())), None)
     entries = document.get("resolutions") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise MartingaleError(f"{name} has no `resolutions` list; give a ForecastBench resolution set")

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from martingale_trl.data.columns import Row
+from martingale_trl.data.dataset_rows import spell_out_labels
 from martingale_trl.data.jsonl_writer import to_json, write_rows
 from martingale_trl.data.record_layouts import BELIEF_COLUMNS, RecordLayout
 from martingale_trl.data.records import FORMAT_VERSION, Record
@@ -26,6 +27,7 @@ def iter_records(source: Source, *, split: str | None = None) -> Iterator[Record
 
 def records_from_rows(rows: Iterable[Row], source: str) -> list[Record]:
     """One Record for each row in memory, in order. `source` names the input in errors."""
+    rows = spell_out_labels(rows, getattr(rows, "features", None))
     return list(_records(without_lines(rows), source))
 
 

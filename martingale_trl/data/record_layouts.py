@@ -1,94 +1,49 @@
 """Turn a row, in any of the layouts that we read, into a Record."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from martingale_trl.data.cells import (
-    is_empty,
-    show,
-    to_id,
-    to_list,
-    to_name,
-    to_number,
-    to_probability,
-    to_text,
-)
+from martingale_trl.data.cells import show, to_id, to_list, to_name, to_number, to_probability, to_text
 from martingale_trl.data.chat import to_completion, to_prompt
 from martingale_trl.data.columns import Columns, Row, check_version, identity, read_field, read_metadata
 from martingale_trl.data.outcomes import outcome_from_index, to_outcome
-from martingale_trl.data.records import Record
+from martingale_trl.data.record_cells import (
+    Beliefs,
+    to_beliefs,
+    to_error,
+    to_logprobs,
+    to_temperature,
+    to_token_ids,
+)
+from martingale_trl.data.records import FORMAT_VERSION, Record
 from martingale_trl.errors import MartingaleError
 
-# Covers a prior and an update that were stored in float32.
-_ROUND_OFF = 1e-6
-_FRACTION = re.compile(r"-?0[.,]\d+")
+BELIEF_COLUMNS = ("beliefs", "prior", "posterior", "post", "actual_delta")
 
-Beliefs = list[float | None]
+Reader = Callable[[Any, str], Any]
 
-
-def _to_beliefs(value: Any, column: str) -> Beliefs | None:
-    if type(value) is list:
-        # Nearly every list is fine as it stands, and a file may hold millions.
-        for item in value:
-            if type(item) is not float or not 0 <= item <= 1:
-                break
-        else:
-            return value.copy() or None
-    return [to_probability(item, column) for item in to_list(value, column) or ()] or None
-
-
-def _to_error(value: Any, column: str) -> str | None:
-    spelled = str(value).strip().lower()
-    if is_empty(value) or spelled in ("false", "no", "0", "0.0", "[]"):
-        return None
-    if _FRACTION.fullmatch(spelled):
-        raise MartingaleError(
-            f"`{column}` is {show(value)}, but that column says why a row failed; rename it"
-        )
-    if isinstance(value, Mapping):
-        return f"error: {value.get('message', value)}"
-    return value if isinstance(value, str) else f"error: {value}"
-
-
-def _to_token_ids(value: Any, column: str) -> list[int] | None:
-    ids = to_list(value, column)
-    if ids and (set(map(type, ids)) != {int} or min(ids) < 0):
-        raise MartingaleError(f"`{column}` is {show(value)}, but token ids are whole numbers from 0 up")
-    return ids
-
-
-def _to_logprobs(value: Any, column: str) -> list[float] | None:
-    logprobs = to_list(value, column)
-    if logprobs and not set(map(type, logprobs)) <= {float, int}:
-        raise MartingaleError(f"`{column}` is {show(value)}, but it must hold one number for each token")
-    return logprobs
-
-
-def _to_temperature(value: Any, column: str) -> float | None:
-    temperature = to_number(value, column)
-    if temperature is not None and temperature < 0:
-        raise MartingaleError(f"`{column}` is {show(value)}, but a temperature is 0 or more")
-    return temperature
-
-
-# Fields of Record that need nothing but their own cell: the reader, then the field's other names.
-_SIMPLE_FIELDS: dict[str, tuple[Callable[[Any, str], Any], tuple[str, ...]]] = {
+# Each field of Record that needs nothing but its own cell: its reader, then its other names.
+_FIELDS: dict[str, tuple[Reader, tuple[str, ...]]] = {
+    "id": (to_id, ()),
+    "question_id": (to_id, ("problem_id", "qid")),
     "prompt": (to_prompt, ("question+context",)),
     "completion": (to_completion, ("trace",)),
+    "beliefs": (to_beliefs, ()),
     "stated_probability": (to_probability, ("stated_p",)),
     "second_prior": (to_probability, ()),
     "readout": (to_name, ()),
     "finish_reason": (to_name, ()),
-    "error": (_to_error, ()),
-    "temperature": (_to_temperature, ()),
+    "error": (to_error, ()),
+    "temperature": (to_temperature, ()),
     "top_p": (to_probability, ()),
-    "prompt_ids": (_to_token_ids, ()),
-    "completion_ids": (_to_token_ids, ()),
-    "logprobs": (_to_logprobs, ()),
+    "prompt_ids": (to_token_ids, ()),
+    "completion_ids": (to_token_ids, ()),
+    "logprobs": (to_logprobs, ()),
 }
-BELIEF_COLUMNS = ("beliefs", "prior", "posterior", "post", "actual_delta")
+
+# Covers a prior and an update that were stored in float32.
+_ROUND_OFF = 1e-6
 
 
 class RecordLayout:
@@ -96,75 +51,83 @@ class RecordLayout:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._columns = columns = Columns(names)
-        self._version = columns.claim("format_version")
-        self._id = columns.claim("id")
-        self._question_id = columns.claim("question_id") or columns.claim("problem_id", "qid")
-        self._question = columns.find("question") or columns.find("qtext")
-        # A judge's output has the question's id in `id`. Elsewhere `id` may only number the samples.
-        self._id_names_question = bool(columns.find("qtext"))
-        self._beliefs = columns.claim("beliefs")
+        self._from_one_column: list[tuple[str, str, Reader]] = []
+        self._from_several: list[tuple[str, list[str], Reader]] = []
+        for field, (reader, aliases) in _FIELDS.items():
+            self._add(field, columns.claim(field) or columns.claim(*aliases), reader)
+        # In other layouts `answer` is as likely to be the right answer as the model's.
+        if columns.find("question+context") and not columns.find("completion", "trace"):
+            self._add("completion", columns.claim("answer"), to_completion)
+
         self._prior = columns.claim("prior")
         self._posterior = columns.claim("posterior", "post")
         self._update = columns.claim("actual_delta")
-        self._outcome = columns.claim("outcome", "y", "y_resolve", "resolution")
-        self._correct_option = [] if self._outcome else columns.claim("correct_option")
+        self._has_pair = bool(self._prior and (self._posterior or self._update))
+        self._has_beliefs = self._has_pair or bool(columns.find("beliefs"))
+
         self._first_option = columns.find("first_option")
         self._options = columns.find("options", "outcomes")
+        outcome = columns.claim("outcome", "y", "y_resolve", "resolution")
+        self._named_outcome = outcome if self._first_option or self._options else []
+        if not outcome:
+            self._add("outcome", columns.claim("correct_option"), outcome_from_index)
+        elif not self._named_outcome:
+            self._add("outcome", outcome, to_outcome)
+
+        self._question = columns.find("question") or columns.find("qtext")
+        # A judge's output has the question's id in `id`. Elsewhere `id` may only number the samples.
+        self._id_names_question = bool(columns.find("qtext"))
+        self._version = columns.claim("format_version")
         self._metadata = columns.claim("metadata")
-        self._simple = []
-        self._repeated = []
-        for field, (convert, aliases) in _SIMPLE_FIELDS.items():
-            found = columns.claim(field) or columns.claim(*aliases)
-            # In other layouts `answer` is as likely to be the right answer as the model's.
-            if field == "completion" and not found and columns.find("question+context"):
-                found = columns.claim("answer")
-            if len(found) == 1:
-                self._simple.append((field, found[0], convert))
-            elif found:
-                self._repeated.append((field, found, convert))
-        self._has_pair = bool(self._prior and (self._posterior or self._update))
 
     def record(self, row: Row, number: int) -> Record:
-        if self._version:
-            read_field(row, self._version, check_version)
-        fields = {}
-        for field, column, convert in self._simple:
+        for column in self._version:
+            if row[column] != FORMAT_VERSION:
+                check_version(row[column], column)
+        record = Record("", "")
+        for field, column, reader in self._from_one_column:
             if (value := row[column]) is not None:
-                fields[field] = convert(value, column)
-        for field, columns, convert in self._repeated:
-            fields[field] = read_field(row, columns, convert)
-        if fields.get("error") is None:
-            beliefs = self._read_beliefs(row)
-            if beliefs is None or None in beliefs:
-                fields["error"] = "unreadable belief"
-            elif len(beliefs) < 2:
-                fields["error"] = "only one belief"
-            else:
-                fields["beliefs"] = beliefs
-        if self._outcome or self._correct_option:
-            fields["outcome"] = self._read_outcome(row)
+                setattr(record, field, reader(value, column))
+        for field, columns, reader in self._from_several:
+            setattr(record, field, read_field(row, columns, reader))
+        self._settle_beliefs(record, row)
+        if self._named_outcome:
+            record.outcome = self._read_named_outcome(row)
         if self._metadata or self._columns.unclaimed:
-            fields["metadata"] = read_metadata(row, self._metadata, self._columns.unclaimed)
-        own_id = read_field(row, self._id, to_id) if self._id else None
-        record_id = own_id or str(number)
-        return Record(
-            record_id, self._read_question_id(row, own_id, fields.get("prompt")) or record_id, **fields
-        )
+            record.metadata = read_metadata(row, self._metadata, self._columns.unclaimed)
+        if not record.question_id:
+            record.question_id = self._implied_question_id(record, row) or str(number)
+        if not record.id:
+            record.id = str(number)
+        return record
 
-    def _read_beliefs(self, row: Row) -> Beliefs | None:
-        if not self._beliefs:
-            if not self._has_pair:
-                raise self._missing_columns()
-            return self._read_pair(row)
-        beliefs = read_field(row, self._beliefs, _to_beliefs)
-        if not self._has_pair:
-            return beliefs
-        pair = self._read_pair(row)
-        if beliefs and (_differ(beliefs[0], pair[0]) or _differ(beliefs[-1], pair[1])):
-            raise MartingaleError(
-                f"`beliefs` is {show(beliefs)}, but the prior and posterior are {pair}; remove one of them"
-            )
-        return beliefs or pair
+    def _add(self, field: str, columns: list[str], reader: Reader) -> None:
+        if len(columns) == 1:
+            self._from_one_column.append((field, columns[0], reader))
+        elif columns:
+            self._from_several.append((field, columns, reader))
+
+    def _settle_beliefs(self, record: Record, row: Row) -> None:
+        """Leave the record with either two or more beliefs, or an error."""
+        beliefs: Any = record.beliefs
+        record.beliefs = None
+        if record.error is not None:
+            return
+        if self._has_pair:
+            pair = self._read_pair(row)
+            if beliefs and (_differ(beliefs[0], pair[0]) or _differ(beliefs[-1], pair[1])):
+                raise MartingaleError(
+                    f"`beliefs` is {show(beliefs)}, but the prior and posterior are {pair}; remove one"
+                )
+            beliefs = beliefs or pair
+        elif not self._has_beliefs:
+            raise self._missing_columns()
+        if beliefs is None or None in beliefs:
+            record.error = "unreadable belief"
+        elif len(beliefs) < 2:
+            record.error = "only one belief"
+        else:
+            record.beliefs = beliefs
 
     def _read_pair(self, row: Row) -> Beliefs:
         prior = read_field(row, self._prior, to_probability)
@@ -180,22 +143,17 @@ class RecordLayout:
                 )
         return [prior, posterior]
 
-    def _read_outcome(self, row: Row) -> int | None:
-        if self._correct_option:
-            return read_field(row, self._correct_option, outcome_from_index)
-        if not (self._first_option or self._options):
-            return read_field(row, self._outcome, to_outcome)
+    def _read_named_outcome(self, row: Row) -> int | None:
         first = read_field(row, self._first_option, to_name)
         options = [first] if first else [str(name) for name in read_field(row, self._options, to_list) or ()]
-        return read_field(row, self._outcome, partial(to_outcome, options=options))
+        return read_field(row, self._named_outcome, partial(to_outcome, options=options))
 
-    def _read_question_id(self, row: Row, own_id: str | None, prompt: Any) -> str | None:
-        if self._question_id and (explicit := read_field(row, self._question_id, to_id)):
-            return explicit
-        if own_id and self._id_names_question:
-            return own_id
-        content = (self._question and read_field(row, self._question, to_text)) or prompt
-        return identity(content) if content else None
+    def _implied_question_id(self, record: Record, row: Row) -> str | None:
+        if record.id and self._id_names_question:
+            return record.id
+        text = read_field(row, self._question, to_text) if self._question else None
+        content = text or record.prompt
+        return identity(content) if content else record.id
 
     def _missing_columns(self) -> MartingaleError:
         has_posterior = self._posterior or self._update

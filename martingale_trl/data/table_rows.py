@@ -32,7 +32,7 @@ def table_rows(path: Path, name: str, key_columns: Collection[str]) -> Iterator[
             _check_width(cells, header, f"{name}, line {line}")
         if (label := cells[0]) in _SUMMARY_LABELS:
             summary_labels[label] += 1
-        row = dict(zip(header, cells, strict=False))
+        row = dict(zip(header, cells))  # noqa: B905 (the widths are checked, and `strict=` is slow)
         row.pop("", None)
         yield line, row
     # The averages of probabilities look like one more pair of beliefs.

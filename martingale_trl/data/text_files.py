@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -48,9 +49,7 @@ def _is_utf8(path: Path) -> bool:
 
 def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
     """The file's lines. One that is over the limit is refused without reading the rest of it."""
-    line = 0
-    while text := file.readline(MAX_ROW_CHARS + 1):
-        line += 1
+    for line, text in enumerate(iter(partial(file.readline, MAX_ROW_CHARS + 1), ""), 1):
         if len(text) > MAX_ROW_CHARS:
             raise MartingaleError(f"{name}, line {line}: {ROW_TOO_LONG}; put one row on each line")
         yield text

@@ -273,3 +273,11 @@ def test_real_trajectories(shared):
     records = read_records(shared / "data/fivethirtyeight/ncaa_men.jsonl")
     assert len({record.question_id for record in records}) == 401
     assert sum(len(record.beliefs) - 1 for record in records) == 2807
+
+
+def test_class_labels_are_read_by_name(tmp_path):
+    dataset = datasets.Dataset.from_list([ROWS[0] | {"outcome": index} for index in (0, 1, -1)])
+    dataset = dataset.cast_column("outcome", datasets.ClassLabel(names=["Yes", "No"]))
+    dataset.save_to_disk(tmp_path / "saved")
+    for records in (records_from_rows(dataset, "dataset"), read_records(tmp_path / "saved")):
+        assert [record.outcome for record in records] == [1, 0, None]
