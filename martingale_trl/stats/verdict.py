@@ -103,13 +103,13 @@ def describe_slope(score: Score) -> tuple[str, str]:
 
 
 def questions_needed(before: Figures, after: Figures, n_questions: int) -> int | None:
-    """How many questions would detect a change of the observed size 4 times in 5. None for no change."""
-    size = np.abs(after["slope"]) - np.abs(before["slope"])
-    if not abs(size[0]) > ROUND_OFF:
+    """About how many questions would detect the observed change 4 times in 5. None for no change."""
+    # Two slopes differ in size only if their difference and their sum are both away from 0.
+    contrasts = (after["slope"] - before["slope"], after["slope"] + before["slope"])
+    if not all(abs(contrast[0]) > ROUND_OFF for contrast in contrasts):
         return None
-    # With more questions each slope would keep its sign, so the fold at 0 must not shrink the noise.
-    unfolded = np.sign(after["slope"][0]) * after["slope"] - np.sign(before["slope"][0]) * before["slope"]
-    needed = max(n_questions * (_STDERRS_FOR_POWER * np.nanstd(unfolded) / size[0]) ** 2, n_questions + 1)
+    noise_to_signal = max(np.nanstd(contrast) / abs(contrast[0]) for contrast in contrasts)
+    needed = max(n_questions * (_STDERRS_FOR_POWER * noise_to_signal) ** 2, n_questions + 1)
     two_digits = 10 ** max(int(np.log10(needed)) - 1, 0)
     return int(np.ceil(needed / two_digits)) * two_digits
 

@@ -6,6 +6,7 @@ import statsmodels.api as sm
 
 from martingale_trl import MartingaleError
 from martingale_trl.stats.compare import compare_records
+from martingale_trl.stats.score import score_records
 from tests.beliefs import simulated_run
 
 BEFORE = simulated_run(0.25, seed=1)
@@ -84,6 +85,19 @@ def test_the_paired_interval_matches_a_clustered_interaction_term():
         for p, q in [record.beliefs]
     ]
     assert compare_records(before, flat).questions_needed == pytest.approx(needed, rel=0.15)
+
+
+def test_a_clear_fall_to_an_uncertain_zero_needs_enough_questions_to_rule_out_overshoot():
+    after = simulated_run(0, seed=1)
+    shift = 0.02 - score_records(after).slope
+    before, after = (
+        [replace(each, beliefs=[p, q + slope * (p - 0.5)]) for each in after for p, q in [each.beliefs]]
+        for slope in (shift, shift - 0.019)
+    )
+    comparison = compare_records(before, after)
+    assert (comparison.verdict, comparison.changes["slope"].ci_high < 0) == ("inconclusive", True)
+    needed = 300 * (2.8 * 2 * comparison.before.stderr / 0.021) ** 2
+    assert comparison.questions_needed == pytest.approx(needed, rel=0.15)
 
 
 def test_a_run_against_itself_shows_no_change_in_any_row_order():
