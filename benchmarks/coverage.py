@@ -27,6 +27,8 @@ class Setting:
     noise: float = 0.0
     """The sd of a reading's error."""
     estimator: str = "clustered"
+    prior_shape: float = 4
+    """Priors are Beta(shape, shape): 4 keeps them off the ends, and 1 is uniform."""
 
 
 COVERAGE_SETTINGS = [
@@ -37,6 +39,8 @@ COVERAGE_SETTINGS = [
     Setting(noise=0.10),
     Setting(noise=0.10, estimator="corrected"),
     Setting(noise=0.10, samples=4, estimator="corrected"),
+    Setting(prior_shape=1),
+    Setting(prior_shape=1, noise=0.10, estimator="corrected"),
 ]
 # Questions, samples a question, and the slope planted before and after.
 VERDICT_SETTINGS = [
@@ -55,9 +59,9 @@ def draw_signals(generator, outcome, n_signals):
     return (2 * outcome - 1) * (2 * n_right - n_signals) * np.log(SIGNAL_ACCURACY / (1 - SIGNAL_ACCURACY))
 
 
-def draw_questions(generator, n):
+def draw_questions(generator, n, prior_shape=4):
     """Each question's prior, its outcome, and the evidence that all its samples see."""
-    prior = generator.beta(4, 4, size=(n, 1))
+    prior = generator.beta(prior_shape, prior_shape, size=(n, 1))
     outcome = (generator.uniform(size=(n, 1)) < prior).astype(int)
     return prior, outcome, draw_signals(generator, outcome, 2)
 
@@ -77,7 +81,7 @@ def coverage(setting, trials, generator):
     """The share of intervals that cover 0, and the mean slope."""
     covered, slopes = 0, []
     for _ in range(trials):
-        questions = draw_questions(generator, setting.questions)
+        questions = draw_questions(generator, setting.questions, setting.prior_shape)
         prior, posterior, _, ids = draw_beliefs(generator, questions, setting.samples)
         first, second, last = (
             read_with_noise(generator, each, setting.noise) for each in (prior, prior, posterior)
@@ -118,10 +122,10 @@ def main():
     args = parser.parse_args()
     logging.getLogger("martingale_trl").setLevel(logging.ERROR)
 
-    rows = [["Estimator", "Questions", "Samples", "Noise sd", "Mean slope", "Covers 0"]]
+    rows = [["Estimator", "Questions", "Samples", "Prior shape", "Noise sd", "Mean slope", "Covers 0"]]
     for index, setting in enumerate(COVERAGE_SETTINGS):
         share, slope = coverage(setting, args.trials, np.random.default_rng([args.seed, 0, index]))
-        sizes = map(str, (setting.questions, setting.samples, setting.noise))
+        sizes = map(str, (setting.questions, setting.samples, setting.prior_shape, setting.noise))
         rows.append([setting.estimator, *sizes, f"{slope:+.3f}", f"{share:.1%}"])
     print(align(rows), end="\n\n", flush=True)
 
