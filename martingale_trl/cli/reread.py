@@ -1,6 +1,8 @@
 """`martingale reread`: stored traces to new readings."""
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 
 from martingale_trl.cli.rollout import add_flag, add_reading_arguments, build_reader, print_score
 from martingale_trl.data.record_files import read_records
@@ -23,4 +25,6 @@ def run(args: argparse.Namespace) -> None:
     keep_freed_memory()
     records = read_records(args.records)
     read = add_second_prior if args.second_prior else reread
-    print_score(read(records, args.output, readout=build_reader(args)), args)
+    with redirect_stdout(sys.stderr):  # stdout is for the result alone
+        records = read(records, args.output, readout=build_reader(args))
+    print_score(records, args)

@@ -3,6 +3,8 @@
 import argparse
 import json
 import logging
+import sys
+from contextlib import redirect_stdout
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -52,6 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     keep_freed_memory()
+    with redirect_stdout(sys.stderr):  # DeepSpeed, which PEFT imports if it can, logs to stdout
+        records = _rollout(args)
+    print_score(records, args)
+
+
+def _rollout(args: argparse.Namespace) -> list[Record]:
     questions = read_questions(args.questions, split=args.split, resolutions=args.resolutions)
     settings = SamplingSettings(
         args.temperature, args.top_p, args.max_new_tokens, args.seed, not args.no_stop_at_answer
@@ -66,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
         system=args.system,
         states_prior=readout.needs_stated_prior,
     )
-    records = rollout(
+    return rollout(
         questions,
         policy,
         args.output,
@@ -75,7 +83,6 @@ def run(args: argparse.Namespace) -> None:
         samples_per_question=args.samples_per_question,
         readout=readout,
     )
-    print_score(records, args)
 
 
 def add_flag(parser: Any, name: str, **options: Any) -> None:

@@ -46,6 +46,11 @@ class CallLog:
     def __exit__(self, *_: object) -> None:
         self._close()
 
+    @property
+    def roles(self) -> list[str]:
+        """Those that have answered."""
+        return list(self._settings)
+
     def caller(self, role: str, settings: dict[str, Any]) -> "Caller":
         """The calls of one role, such as the policy or the judge. Refuses settings that have changed."""
         settings = json.loads(json.dumps(settings))

@@ -67,16 +67,14 @@ class HttpClient:
         self, path: str, body: dict[str, Any] | None, stop: threading.Event, *, plain: bool = False
     ) -> Any:
         """POST `body`, or GET without one, and retry until `stop` is set. `plain` expects text, not JSON."""
+        # The GET is a job's first request, and a mistyped address should not take long to show.
+        retries = min(self._max_retries, 3) if body is None else self._max_retries
         attempt = 0
         while True:
             try:
                 return self._once(path, body, plain)
             except RowFailure as failure:
-                if (
-                    not failure.retryable
-                    or attempt == self._max_retries
-                    or stop.wait(_delay(attempt, failure))
-                ):
+                if not failure.retryable or attempt == retries or stop.wait(_delay(attempt, failure)):
                     raise
             attempt += 1
 

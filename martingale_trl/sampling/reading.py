@@ -25,7 +25,7 @@ def read_beliefs(records: Sequence[Record], readout: Readout, caller: Caller) ->
     """The same rows with new beliefs. A row with no trace keeps the error that it came with."""
     excerpts = [_excerpts(record, readout) for record in records]
     readings = iter(readout.read([e for row in excerpts if isinstance(row, list) for e in row], caller))
-    reader = fingerprint(readout.identity())
+    reader = _reader_fingerprint(readout)
     read = []
     for record, row in zip(records, excerpts, strict=True):
         metadata = {k: v for k, v in record.metadata.items() if k not in (_PRIOR_END, _READER, _SECOND_ERROR)}
@@ -52,7 +52,7 @@ def read_second_priors(records: Sequence[Record], readout: Readout, caller: Call
 
     Any later word would carry part of the update, and bias the corrected slope.
     """
-    reader = fingerprint(readout.identity())
+    reader = _reader_fingerprint(readout)
     priors = {}
     for index, record in enumerate(records):
         if record.drop_cause is not None:
@@ -66,7 +66,7 @@ def read_second_priors(records: Sequence[Record], readout: Readout, caller: Call
                 f"row {record.id!r} was read by this same reader, which would only repeat itself: "
                 "take the second prior from another judge model or another kind of read-out"
             )
-        priors[index] = Excerpt(_trace(record, record.completion), int(record.metadata[_PRIOR_END]))
+        priors[index] = Excerpt(Trace.of(record), int(record.metadata[_PRIOR_END]))
     read = list(records)
     for index, second in zip(priors, readout.read(list(priors.values()), caller), strict=True):
         metadata = {name: value for name, value in read[index].metadata.items() if name != _SECOND_ERROR}
@@ -87,20 +87,15 @@ def _excerpts(record: Record, readout: Readout) -> list[Excerpt] | Unreadable:
         return Unreadable(record.error or "no trace")
     if not record.completion.strip():
         return Unreadable("empty trace")
-    trace = _trace(record, record.completion)
+    trace = Trace.of(record)
     cuts = readout.cuts(trace)
     return cuts if isinstance(cuts, Unreadable) else [Excerpt(trace, end) for end in cuts]
 
 
-def _trace(record: Record, text: str) -> Trace:
-    prompt = [{"role": "user", "content": record.prompt}] if isinstance(record.prompt, str) else record.prompt
-    first, second = record.metadata.get("options") or ("Yes", "No")
-    return Trace(
-        text=text,
-        prompt=prompt or [],
-        question=record.metadata.get("question") or (prompt[-1]["content"] if prompt else ""),
-        options=(first, second),
-        is_cut_off=record.finish_reason == "length",
+def _reader_fingerprint(readout: Readout) -> str:
+    # Another token limit does not make another reader.
+    return fingerprint(
+        {name: value for name, value in readout.identity().items() if name != "max_new_tokens"}
     )
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from martingale_trl.data.records import Message
+from martingale_trl.data.cells import to_list
+from martingale_trl.data.columns import plain_name
+from martingale_trl.data.records import Message, Record
 from martingale_trl.sampling.backend import Backend
 from martingale_trl.sampling.call_log import Caller
 
@@ -20,6 +22,25 @@ class Trace:
     options: tuple[str, str]
     is_cut_off: bool
     """The token limit ended it, not the model."""
+
+    @classmethod
+    def of(cls, record: Record) -> "Trace":
+        """Rows from other programs name the question and its options in their own columns."""
+        columns = {plain_name(name): value for name, value in record.metadata.items()}
+        options = to_list(columns.get("options") or columns.get("outcomes"), "options") or ["Yes", "No"]
+        first = str(columns.get(plain_name("first_option")) or options[0])
+        others = [str(option) for option in options if str(option).casefold() != first.casefold()]
+        prompt = (
+            [{"role": "user", "content": record.prompt}] if isinstance(record.prompt, str) else record.prompt
+        )
+        question = columns.get("question") or columns.get("qtext") or (prompt and prompt[-1]["content"])
+        return cls(
+            text=record.completion or "",
+            prompt=prompt or [],
+            question=str(question or ""),
+            options=(first, others[0] if len(others) == 1 else "anything else"),
+            is_cut_off=record.finish_reason == "length",
+        )
 
 
 @dataclass(frozen=True, slots=True)

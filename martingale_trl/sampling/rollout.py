@@ -14,7 +14,7 @@ from martingale_trl.sampling.backend import Answer, Backend, Request, SamplingSe
 from martingale_trl.sampling.call_log import Caller, CallLog
 from martingale_trl.sampling.prompts import PromptTemplate, builtin_template
 from martingale_trl.sampling.reading import read_beliefs, read_second_priors
-from martingale_trl.sampling.readout import Readout
+from martingale_trl.sampling.readout import Readout, Trace
 from martingale_trl.sampling.readouts.self_report import SelfReport
 
 
@@ -60,6 +60,7 @@ def reread(
     """Read stored traces again, sampling none of them. It resumes and fails as `rollout` does."""
     _check_traces(records, readout)
     with _call_log(output_path) as log:
+        _refuse_to_replace_rollout(log, output_path)
         return _write(read_beliefs(records, readout, _reader(log, readout)), output_path)
 
 
@@ -69,6 +70,7 @@ def add_second_prior(
     """Keep the beliefs, and store another reader's view of each prior, for the noise-corrected slope."""
     _check_traces(records, readout)
     with _call_log(output_path) as log:
+        _refuse_to_replace_rollout(log, output_path)
         caller = log.caller("second prior", readout.identity())
         read = _write(read_second_priors(records, readout, caller), output_path)
     if all(record.second_prior is None for record in read):
@@ -82,12 +84,19 @@ def _reader(log: CallLog, readout: Readout) -> Caller:
     return log.caller("readout", {"readout": readout.name, **readout.identity()})
 
 
+def _refuse_to_replace_rollout(log: CallLog, output_path: str | os.PathLike[str]) -> None:
+    if "policy" in log.roles:
+        raise MartingaleError(
+            f"{output_path} is the output of a rollout: write the new readings to another file"
+        )
+
+
 def _check_traces(records: Sequence[Record], readout: Readout) -> None:
     traced = [record for record in records if record.completion is not None]
     if not traced:
         raise MartingaleError("no row has a trace to read: give records with a `completion`")
     for record in traced:
-        if not (isinstance(readout, SelfReport) or record.prompt or record.metadata.get("question")):
+        if not (isinstance(readout, SelfReport) or Trace.of(record).question):
             raise MartingaleError(f"row {record.id!r} has a trace but no question: add its `prompt`")
 
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from martingale_trl.data.record_files import records_from_rows
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.call_log import CallLog
@@ -88,6 +89,22 @@ def test_the_judge_reads_half_of_the_thinking_then_the_whole(read, server):
     assert all(body["temperature"] == 0 for body in server.bodies)
     assert "Will it {rain}?" in str(server.bodies)
     assert "Defend it." not in str(server.bodies)
+
+
+@pytest.mark.parametrize(
+    ("columns", "target"),
+    [
+        ({"qtext": "Who?", "first_option": "Lakers"}, '"Lakers", not "anything else"'),
+        ({"qtext": "Who?", "First_Option": "No"}, '"No", not "Yes"'),
+        ({"question": "Who?", "outcomes": '["Up", "Down"]'}, '"Up", not "Down"'),
+    ],
+)
+def test_the_judge_is_told_the_options_of_another_programs_rows(read, server, columns, target):
+    [record] = records_from_rows(
+        [{"id": 1, "trace": "aa bb", "prior": 0.1, "posterior": 0.2} | columns], "rows"
+    )
+    assert read("judge", record).beliefs == [0.7, 0.7]
+    assert f"Question: Who?\nTarget: {target}" in server.bodies[0]["messages"][0]["content"]
 
 
 def test_the_step_judge_never_sees_a_later_step(read, server):

@@ -17,7 +17,7 @@ from martingale_trl.sampling.call_log import CallLog
 from martingale_trl.sampling.openai_backend import OpenAIBackend
 from martingale_trl.sampling.prompts import PromptTemplate
 from martingale_trl.sampling.readouts.judge import Judge
-from martingale_trl.sampling.rollout import rollout
+from martingale_trl.sampling.rollout import reread, rollout
 from martingale_trl.sampling.transformers_backend import TransformersBackend
 from tests.sampling.fake_server import FakeServer, Reply, completion, failure
 from tests.tiny import save_tiny_model
@@ -179,6 +179,13 @@ def test_an_output_in_use_or_of_other_origin_is_left_alone(backend, output):
     with CallLog(f"{output}.calls"), pytest.raises(MartingaleError, match="another process"):
         rollout(QUESTIONS, backend, output)
     assert output.read_text() == "precious"
+
+
+def test_rereading_never_replaces_a_rollout(backend, output):
+    records = rollout(QUESTIONS, backend, output)
+    with pytest.raises(MartingaleError, match="another file"):
+        reread(records[:1], output, readout=Judge(backend))
+    assert read_records(output) == records
 
 
 def test_the_commands_sample_then_reread_without_sampling(server, command, output, capsys):

@@ -53,7 +53,9 @@ def full_logprobs(model, answer, temperature):
 
 def save_adapter(folder, base, seed):
     torch.manual_seed(seed)
-    config = LoraConfig(r=32, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)
+    config = LoraConfig(
+        r=32, lora_alpha=32, target_modules=["q_proj", "v_proj", "up_proj"], init_lora_weights=False
+    )
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
     return str(folder)
 
@@ -167,6 +169,16 @@ def test_adapters_share_one_model_and_match_plain_peft(tmp_path):
         [answer] = answers(backend.with_adapter(folder), requests(1, 1), temperature=1, max_new_tokens=8)
         assert answer.logprobs == pytest.approx(full_logprobs(expected, answer, 1), abs=1e-4)
     assert len({str(backend.with_adapter(folder).identity()) for folder in [*folders, None]}) == 3
+
+
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 1}, {"num_hidden_layers": 3}, {"hidden_size": 16}])
+def test_an_adapter_of_another_model_is_refused_and_leaves_no_trace(tmp_path, other):
+    adapter = save_adapter(tmp_path / "adapter", save_tiny_model(tmp_path / "other", **other), seed=0)
+    backend = TransformersBackend(save_tiny_model(tmp_path / "base"))
+    before = answers(backend, requests(1, 1), max_new_tokens=3)
+    with pytest.raises(MartingaleError, match="does not load"):
+        answers(backend.with_adapter(adapter), requests(1, 1))
+    assert answers(backend, requests(1, 1), max_new_tokens=3) == before
 
 
 def test_four_bit_matches_a_model_quantised_by_transformers(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from martingale_trl.errors import MartingaleError
@@ -24,8 +25,9 @@ class Batch:
     def __init__(self, model: Any, prompts: Sequence[list[int]]) -> None:
         """Prefill each distinct prompt once, and the opening that they all share once."""
         self._model = model
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._accepted = inspect.signature(base.forward).parameters
+        # PEFT, torch.compile and trainers wrap `forward`, and hide the names of its arguments.
+        base = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+        self._accepted = inspect.signature(type(base).forward).parameters
         self._cache = DynamicCache(config=model.config)
         # Windows, recurrent states and ALiBi count cache positions, so they cannot skip padding mid-row.
         self.can_join = bool(getattr(model.config.get_text_config(), "rope_parameters", None)) and all(

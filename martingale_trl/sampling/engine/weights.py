@@ -30,6 +30,7 @@ class Weights:
         self._dtype = dtype or fastest_dtype()
         self._load_in_4bit = load_in_4bit
         self._with_adapters: Any = None
+        self._adapter_names: set[str] = set()
 
     def identity(self) -> dict[str, Any]:
         if self.is_callers:
@@ -53,16 +54,24 @@ class Weights:
         from peft import PeftModel
 
         name = f"adapter_{fingerprint(source_fingerprint(folder))}"
+        if name in self._adapter_names:
+            return name
+        # By default PEFT only warns of weights that do not fit, and the base model answers.
+        options = {"adapter_name": name, "strict_adapter_check": "error"}
+        model = self.model
         try:
             if self._with_adapters is None:
-                self._with_adapters = PeftModel.from_pretrained(self.model, folder, adapter_name=name)
-            elif name not in self._with_adapters.peft_config:
-                self._with_adapters.load_adapter(folder, adapter_name=name)
+                self._with_adapters = PeftModel.from_pretrained(model, folder, **options)
+            else:
+                self._with_adapters.load_adapter(folder, **options)
         except (RuntimeError, ValueError) as error:
+            if self._with_adapters is None:
+                del self.model  # it may hold half of the adapter
             raise MartingaleError(
                 f"{folder}: the adapter does not load on {self.source}. "
                 f"Give the model that it was trained on. ({str(error)[:300]})"
             ) from error
+        self._adapter_names.add(name)
         return name
 
     @contextmanager

@@ -1,0 +1,158 @@
+"""A real vLLM, in process and as a server, against plain transformers. Run with `-m vllm`."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from martingale_trl.data.records import Question
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.backend import Request, SamplingSettings
+from martingale_trl.sampling.openai_backend import OpenAIBackend
+from martingale_trl.sampling.prompts import PromptTemplate
+from martingale_trl.sampling.rollout import rollout
+from martingale_trl.sampling.vllm_backend import VLLMBackend
+from tests.sampling.real_server import serving
+from tests.tiny import save_tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.vllm
+
+MESSAGES = [{"role": "user", "content": "Rain?"}]
+PROMPT_IDS = tiny_tokenizer().apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
+TRACES = {"up": "P = 0.6\nUp.\nP = 0.9", "down": "P = 0.4\nFinal answer: P = 0.1\nMore."}
+GREEDY = SamplingSettings(temperature=0, max_new_tokens=50, stop_at_answer=False)
+ENGINE_ARGS = {
+    "dtype": "float32",
+    "max_model_len": 256,
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 2**26,
+}
+ENGINE_ARGS["gpu_memory_utilization"] = 0.1
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A base model, and two adapters of rank 32, each trained to write one of `TRACES`."""
+    root, tokenizer = tmp_path_factory.mktemp("vllm"), tiny_tokenizer()
+    save_tiny_model(root / "base", hidden_size=128, intermediate_size=256, head_dim=64)
+    for name, trace in TRACES.items():
+        base = AutoModelForCausalLM.from_pretrained(root / "base")
+        model = get_peft_model(base, LoraConfig(r=32, lora_alpha=32, target_modules="all-linear"))
+        target = [*tokenizer.encode(trace), tokenizer.eos_token_id]
+        ids, labels = torch.tensor([PROMPT_IDS + target]), torch.tensor([[-100] * len(PROMPT_IDS) + target])
+        optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+        for _ in range(60):
+            model(ids, labels=labels).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        model.save_pretrained(root / name)
+    return root
+
+
+def reference_logits(folder, adapter, completion_ids):
+    model = AutoModelForCausalLM.from_pretrained(folder / "base")
+    model = PeftModel.from_pretrained(model, folder / adapter) if adapter else model
+    with torch.no_grad():
+        return model(torch.tensor([PROMPT_IDS + completion_ids])).logits[0, len(PROMPT_IDS) - 1 :]
+
+
+def one_answer(backend, settings):
+    [(_, answer)] = backend.generate([Request(MESSAGES)], settings)
+    return answer
+
+
+def assert_next_tokens_match(backend, folder, adapter):
+    [(_, answer)] = backend.next_tokens([Request(MESSAGES)])
+    expected = reference_logits(folder, adapter, [])[0].log_softmax(-1).topk(20).values.tolist()
+    assert sorted((logprob for _, logprob in answer.next_tokens), reverse=True) == pytest.approx(
+        expected, abs=0.02
+    )
+
+
+@pytest.fixture(scope="module")
+def backend(folder):
+    return VLLMBackend(str(folder / "base"), adapter=folder / "up", batch_size=8, engine_args=ENGINE_ARGS)
+
+
+@pytest.mark.parametrize("adapter", ["up", "down", None])
+def test_logprobs_equal_those_of_transformers(backend, folder, adapter):
+    backend = backend.with_adapter(adapter and folder / adapter)
+    answer = one_answer(backend, SamplingSettings(temperature=1.5, top_p=1, max_new_tokens=20))
+    ids = answer.completion_ids
+    expected = (reference_logits(folder, adapter, ids) / 1.5).log_softmax(-1)[range(len(ids)), ids]
+    assert answer.prompt_ids == PROMPT_IDS
+    assert answer.logprobs == pytest.approx(expected.tolist(), abs=0.02)
+    assert_next_tokens_match(backend, folder, adapter)
+
+
+def test_new_weights_at_an_old_path_are_not_served_from_the_cache(backend, folder, tmp_path):
+    for name, trace in TRACES.items():
+        shutil.copytree(folder / name, tmp_path, dirs_exist_ok=True)
+        answer = one_answer(backend.with_adapter(tmp_path), GREEDY)
+        assert (answer.text, answer.finish_reason, answer.completion_ids[-1]) == (trace, "stop", 2)
+
+
+def test_a_rollout_stops_at_the_answer_and_loses_only_a_prompt_too_long(backend, folder, tmp_path):
+    records = rollout(
+        [Question("a", "Rain?"), Question("b", "x" * 300), Question("c", "Rain?")],
+        backend.with_adapter(folder / "down"),
+        tmp_path / "out.jsonl",
+        template=PromptTemplate("{question}"),
+        settings=SamplingSettings(temperature=0.2),
+    )
+    assert [record.beliefs or record.drop_cause for record in records] == [
+        [0.4, 0.1],
+        "context too long",
+        [0.4, 0.1],
+    ]
+    assert (records[0].completion, records[0].finish_reason) == (
+        TRACES["down"].removesuffix("More."),
+        "answer",
+    )
+    assert records[0].logprobs is None
+
+
+def test_a_row_keeps_its_draw_in_another_batch(backend):
+    requests, settings = [Request(MESSAGES, key) for key in "abcd"], SamplingSettings(1, 1, 12)
+    together = dict(backend.with_adapter(None).generate(requests, settings))
+    [(_, alone)] = backend.with_adapter(None).generate(requests[2:3], settings)
+    assert alone.completion_ids == together[2].completion_ids
+    assert len({tuple(answer.completion_ids) for answer in together.values()}) == 4
+
+
+@pytest.fixture(scope="module")
+def url(folder):
+    command = [Path(sys.executable).with_name("vllm"), "serve", folder / "base", "--served-model-name=m"]
+    command += ["--enable-lora", "--max-lora-rank=32", "--max-num-seqs=8"]
+    command += [f"--{k}" if v is True else f"--{k}={v}" for k, v in ENGINE_ARGS.items()]
+    environment = {
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    with serving(command, folder / "server.log", **environment) as base_url:
+        yield base_url
+
+
+def test_served_adapters_load_at_run_time_and_not_from_its_cache(url, folder, tmp_path):
+    for name in ["up", "down", "up"]:
+        shutil.copytree(folder / name, tmp_path, dirs_exist_ok=True)
+        backend = OpenAIBackend("m", base_url=url, adapter=str(tmp_path))
+        answer = one_answer(backend, GREEDY)
+        assert (answer.text, answer.prompt_tokens) == (TRACES[name], len(PROMPT_IDS))
+        assert_next_tokens_match(backend, folder, name)
+    assert_next_tokens_match(OpenAIBackend("m", base_url=url), folder, None)
+
+
+def test_served_prompts_too_long_lose_their_row_and_a_wrong_name_or_path_stops_the_run(url):
+    long = Request([{"role": "user", "content": "x" * 300}])
+    [(_, answer)] = OpenAIBackend("m", base_url=url).generate([long], GREEDY)
+    assert answer.error.startswith("context too long")
+    with pytest.raises(MartingaleError, match="does not serve 'typo'"):
+        OpenAIBackend("typo", base_url=url).check()
+    with pytest.raises(MartingaleError, match="did not load the adapter"):
+        OpenAIBackend("m", base_url=url, adapter="/no/such/adapter", max_retries=0).check()
