@@ -18,7 +18,8 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from numpy.typing import NDArray
 from peft import PeftConfig, PeftModel
-from safetensors.numpy import load_file, save_file
+from safetensors import safe_open
+from safetensors.numpy import save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import BitsAndBytesConfig
@@ -37,7 +38,7 @@ logger = logging.getLogger(__name__)
 Source = Literal["start", "adapter_off", "ref_model"]
 _Scorer = Callable[[Sequence[Row]], Sequence[Tensor]]
 
-_FILE_NAME = "anchor_logps.v1.safetensors"
+_FILE_NAME = "anchor_logps.safetensors"
 
 
 def _key(source: Source, row: Row) -> str:
@@ -57,6 +58,7 @@ class Anchors:
         self._logps: dict[str, NDArray[np.float32]] = {}
         self._requests: list[tuple[Schedule, int | None]] = []
         self._uncovered: set[Round] = set()
+        self._fingerprint = ""
         self.policy_has_moved = False
 
         # The adapter-off model stays at hand all through training, so it stands in wherever it is equal.
@@ -86,14 +88,19 @@ class Anchors:
         self._requests.append((schedule, steps))
 
     def request_for_training(self, first_epoch: Schedule, evaluations: Sequence[Schedule]) -> None:
-        if "start" not in self._sources:
+        needs_start = "start" in self._sources
+        if self.policy_has_moved and (
+            first_epoch.fingerprint != self._fingerprint
+            or (needs_start and not self._has("start", first_epoch, None))
+        ):
+            raise MartingaleError(
+                "the rows, seed, global batch or loss settings differ from those that this round began "
+                "with. Restore them, or begin a new round: a new trainer, with these weights as its model."
+            )
+        self._fingerprint = first_epoch.fingerprint
+        if not needs_start:
             self.request(first_epoch, self._args.max_steps if self._args.max_steps > 0 else None)
             return
-        if self.policy_has_moved and not self._has("start", first_epoch, None):
-            raise MartingaleError(
-                "the training rows, or the settings that tokenise them, differ from those that this round "
-                "began with. Restore them, or begin a new round with a new trainer."
-            )
         # The starting policy will be gone by the first evaluation, or when a resumed run takes more steps.
         for schedule in (first_epoch, *evaluations):
             self.request(schedule)
@@ -129,7 +136,7 @@ class Anchors:
 
     def save(self, checkpoint: Path) -> None:
         checkpoint.mkdir(parents=True, exist_ok=True)
-        save_file(self._logps, checkpoint / _FILE_NAME)
+        save_file(self._logps, checkpoint / _FILE_NAME, {"format_version": "1", "round": self._fingerprint})
 
     def load(self, checkpoint: Path) -> None:
         if not (checkpoint / _FILE_NAME).exists():
@@ -137,7 +144,11 @@ class Anchors:
                 f"{checkpoint} has no {_FILE_NAME}, so it is not a whole MartingaleTrainer checkpoint. "
                 "To start a new round from its weights, pass it as the model."
             )
-        self._logps |= load_file(checkpoint / _FILE_NAME)
+        with safe_open(checkpoint / _FILE_NAME, "numpy") as file:
+            if file.metadata()["format_version"] != "1":
+                raise MartingaleError(f"{checkpoint} is from a newer martingale-trl. Upgrade to resume it.")
+            self._fingerprint = file.metadata()["round"]
+            self._logps = {key: file.get_tensor(key) for key in file.offset_keys()}
         self.policy_has_moved = True
 
     def _has(self, source: Source, schedule: Schedule, steps: int | None) -> bool:

@@ -4,11 +4,13 @@ Every rank derives the same schedule from the seed. So a step's rows, advantages
 not depend on how the step is split over ranks and accumulation, and no rank has to ask another.
 """
 
+import hashlib
 import heapq
+import json
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import groupby
 
@@ -86,6 +88,17 @@ class Schedule:
     def advantages(self) -> list[dict[int, float]]:
         """For each step, its rows' advantages by index."""
         return [dict(zip(step, self._advantages_of(step), strict=True)) for step in self.steps]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the rows, their order or their rewards, but not with the split over ranks."""
+        settings = [v if isinstance(v, str) else float(v) for v in astuple(reward_settings(self.args))]
+        digest = hashlib.sha256(json.dumps([settings, self.refit_each_step]).encode())
+        for step in self.steps:
+            rows = [self.round.rows[index] for index in step]
+            read = [(r.key, r.record.beliefs, r.record.outcome, r.record.stated_probability) for r in rows]
+            digest.update(json.dumps(read).encode())
+        return digest.hexdigest()
 
     def micro_batches(self, steps: int | None = None) -> list[MicroBatch]:
         """This rank's forward passes for the first `steps` steps. Every rank gets the same number."""

@@ -1,8 +1,10 @@
 """A training recipe: TRL's usual flags and YAML, read into a trainer."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,21 +48,48 @@ class Recipe:
     training: MartingaleConfig
 
 
+_SECTIONS = (DataArguments, ModelArguments, MartingaleConfig)
+
+
 def parse_recipe(argv: Sequence[str] | None = None) -> Recipe:
     """Flags win over the `--config` file."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[-1:] == ["--config"]:
         raise MartingaleError("--config needs a YAML file.")
-    try:
-        recipe = Recipe(
-            *TrlParser((DataArguments, ModelArguments, MartingaleConfig)).parse_args_and_config(argv)
-        )
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        place = f"{argv[argv.index('--config') + 1]} or the flags: " if "--config" in argv else ""
-        raise MartingaleError(f"{place}{error}") from None
-    if not recipe.model.model_name_or_path:
-        raise MartingaleError("model_name_or_path is not set. Give a model's name or folder.")
+    with _blaming(f"{argv[argv.index('--config') + 1]} or the flags" if "--config" in argv else "the flags"):
+        recipe = Recipe(*TrlParser(_SECTIONS).parse_args_and_config(argv))
+    _require_model(recipe.model)
     return recipe
+
+
+def read_recipe_file(path: str, model_name_or_path: str | None) -> tuple[ModelArguments, Namespace]:
+    """A recipe's values without a `MartingaleConfig`, which would insist on the hardware that they name."""
+    parser = TrlParser(_SECTIONS)
+    with _blaming(path):
+        values = yaml.safe_load(Path(path).read_text(encoding="utf-8"))
+        if not isinstance(values, dict):
+            raise ValueError("it must hold `setting: value` lines.")
+        values.pop("env", None)
+        if unknown := parser.set_defaults_with_config(**values)[::2]:
+            raise ValueError(f"unknown settings {', '.join(n[2:] for n in unknown)}. Check their spelling.")
+        settings = parser.parse_args([])
+        settings.model_name_or_path = model_name_or_path or settings.model_name_or_path
+        model = ModelArguments(**{f.name: getattr(settings, f.name) for f in fields(ModelArguments)})
+    _require_model(model)
+    return model, settings
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise MartingaleError(f"{place}: {error}") from None
+
+
+def _require_model(model: ModelArguments) -> None:
+    if not model.model_name_or_path:
+        raise MartingaleError("model_name_or_path is not set. Give a model's name or folder.")
 
 
 def build_trainer(recipe: Recipe) -> MartingaleTrainer:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, TrainerCallback, set_seed
+from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, Trainer, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from trl import SFTTrainer
 from trl.trainer import disable_dropout_in_model
@@ -28,6 +28,7 @@ from martingale_trl.training.loss import LossInputs, row_losses
 from martingale_trl.training.means import RunningMeans
 from martingale_trl.training.round import Rollouts, Round, prepare_round
 from martingale_trl.training.rows import RowEncoder
+from martingale_trl.training.sharded_save import save_sharded_model
 
 
 class MartingaleTrainer(SFTTrainer):
@@ -191,6 +192,9 @@ class MartingaleTrainer(SFTTrainer):
 
     # Evaluation
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        return Trainer.evaluate(self, *args, **kwargs)  # SFTTrainer's would look for SFT labels.
+
     def get_eval_dataloader(self, eval_dataset: str | Rollouts | None = None) -> DataLoader:
         if isinstance(eval_dataset, str):
             eval_dataset = self.eval_dataset[eval_dataset]
@@ -218,9 +222,17 @@ class MartingaleTrainer(SFTTrainer):
 
     # Saving
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         self._require_finite_weights()
-        super().save_model(*args, **kwargs)
+        if models.zero_stage(self.args) != 3 or isinstance(self.model, PeftModel):
+            super().save_model(output_dir, _internal_call)
+        elif self.args.push_to_hub and not _internal_call and output_dir in (None, self.args.output_dir):
+            self.push_to_hub(commit_message="Model save")  # It saves first, by the branch below.
+        else:
+            folder = Path(output_dir or self.args.output_dir)
+            save_sharded_model(self.model, folder, writes=self.args.should_save)
+            if self.args.should_save:
+                self.processing_class.save_pretrained(folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self._require_finite_weights()

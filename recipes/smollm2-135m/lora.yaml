@@ -10,7 +10,7 @@ lora_target_modules: all-linear
 
 reward_mode: martingale
 scale_rewards: std
-beta: 3.0
+beta: 1.0
 
 learning_rate: 1.0e-4
 lr_scheduler_type: linear

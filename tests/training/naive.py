@@ -1,4 +1,4 @@
-"""The method written the slow, obvious way: one row at a time, full logits, no code shared with the package."""
+"""The method written the slow, obvious way: a row at a time, full logits, no code from the package."""
 
 import numpy as np
 import statsmodels.api as sm

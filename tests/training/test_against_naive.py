@@ -67,7 +67,8 @@ def assert_matches_naive(folder, model, adapter, rows=None, **settings):
 
     assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
     ours, theirs = (
-        {name: w.grad for name, w in m.named_parameters() if w.grad is not None} for m in (trainer.model, policy)
+        {name: w.grad for name, w in m.named_parameters() if w.grad is not None}
+        for m in (trainer.model, policy)
     )
     assert largest_gap(ours, theirs) < 1e-5
     assert max(grad.abs().max() for grad in theirs.values()) > 1e-3

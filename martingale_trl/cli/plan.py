@@ -1,0 +1,29 @@
+"""`martingale plan RECIPE`"""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+
+from martingale_trl.cli.output import libraries_to_stderr, show
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file for recipes/martingale.py")
+    parser.add_argument("--gpus", metavar="N", type=int, required=True, help="over all nodes")
+    parser.add_argument(
+        "--gpu-memory", "--gpu_memory", metavar="GIB", type=float, required=True, help="of each GPU"
+    )
+    parser.add_argument(
+        "--strategy",
+        choices=["ddp", "zero2", "zero3", "zero3_offload"],
+        help="default: zero3, or ddp for one GPU or a quantized model",
+    )
+    parser.add_argument("--model_name_or_path", metavar="NAME", help="in place of the recipe's")
+
+
+def run(args: Namespace) -> None:
+    with libraries_to_stderr():
+        from martingale_trl.reporting.plan_table import plan_table
+        from martingale_trl.training.plan import plan_memory
+
+        plan = plan_memory(args.recipe, args.gpus, args.gpu_memory, args.strategy, args.model_name_or_path)
+    show(args, plan_table(plan), asdict(plan))

@@ -1,0 +1,131 @@
+"""Whether a recipe fits on given GPUs, and what to change if not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from peft import LoraConfig, PeftConfig
+from transformers import AutoConfig
+from trl import get_peft_config
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.training.memory import ModelShape, Setup, Strategy, memory_by_part
+from martingale_trl.training.models import adapter_base
+from martingale_trl.training.recipe import read_recipe_file
+
+_GIB = 2**30
+# An allowance for the CUDA context, NCCL and the allocator's gaps, none of which are tensors.
+_USABLE_SHARE = 0.85
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "auto": 2, None: None}
+
+
+@dataclass(frozen=True)
+class Change:
+    change: str
+    total_gib: float
+    """With this change and those before it."""
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    parameters: int
+    trained_parameters: int
+    strategy: Strategy
+    gpus: int
+    tokens_per_pass: int
+    parts_gib: dict[str, float]
+    total_gib: float
+    usable_gib: float
+    fits: bool
+    changes: list[Change]
+
+
+def plan_memory(
+    recipe_file: str, gpus: int, gpu_gib: float, strategy: Strategy | None, model_name_or_path: str | None
+) -> Plan:
+    if not (gpus >= 1 and gpu_gib > 0):
+        raise MartingaleError("--gpus and --gpu-memory must be above 0.")
+    model, args = read_recipe_file(recipe_file, model_name_or_path)
+    bits = 4 if model.load_in_4bit else 8 if model.load_in_8bit else None
+    if args.max_length is None:
+        raise MartingaleError(f"{recipe_file}: set max_length, since the longest row decides the memory.")
+    if args.deepspeed and strategy is None:
+        raise MartingaleError(f"{recipe_file} has its own DeepSpeed config. Name its stage with --strategy.")
+    strategy = strategy or ("ddp" if gpus == 1 or bits else "zero3")
+
+    name, adapter = model.model_name_or_path, get_peft_config(model)
+    if base := adapter_base(name):
+        name, adapter = base, replace(PeftConfig.from_pretrained(name), inference_mode=False)
+    if bits and (adapter is None or strategy.startswith("zero3")):
+        raise MartingaleError(f"{recipe_file}: a quantized model needs use_peft, and ddp or zero2.")
+    trust = {"trust_remote_code": args.trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(name, revision=None if base else model.model_revision, **trust)
+    except (OSError, ValueError) as error:
+        raise MartingaleError(
+            f"cannot read the config.json of {name!r}. Check the name, or give a folder that holds that "
+            f"file as --model_name_or_path. ({error})"
+        ) from None
+
+    checkpointing = (args.activation_checkpointing, args.gradient_checkpointing, True)
+    setup = Setup(
+        model=ModelShape.of(config, adapter, **trust),
+        strategy=strategy,
+        gpus=gpus,
+        rows_per_pass=args.per_device_train_batch_size,
+        max_length=args.max_length,
+        mixed_precision=args.bf16 is not False or args.fp16,
+        weight_bytes=_DTYPE_BYTES[model.dtype],
+        quantized_bits=bits,
+        checkpointing=next(choice for choice in checkpointing if choice is not None),
+        optimizer_bytes=0 if args.optim == "sgd" else 2 if "8bit" in args.optim else 8,
+        vocab_chunk_size=args.vocab_chunk_size,
+        has_ref_model=model.ref_model_name_or_path is not None,
+    )
+    with_lora = ModelShape.of(config, adapter or LoraConfig(r=32, target_modules="all-linear"), **trust)
+    usable, total = gpu_gib * _USABLE_SHARE, _total_gib(setup)
+    return Plan(
+        model=name,
+        parameters=setup.model.frozen + setup.model.trained,
+        trained_parameters=setup.model.trained,
+        strategy=strategy,
+        gpus=gpus,
+        tokens_per_pass=setup.rows_per_pass * setup.max_length,
+        parts_gib={part: size / _GIB for part, size in memory_by_part(setup).items()},
+        total_gib=total,
+        usable_gib=usable,
+        fits=total <= usable,
+        changes=list(_changes_until_it_fits(setup, with_lora, usable)),
+    )
+
+
+def _total_gib(setup: Setup) -> float:
+    return sum(memory_by_part(setup).values()) / _GIB
+
+
+def _changes_until_it_fits(setup: Setup, with_lora: ModelShape, usable: float) -> Iterator[Change]:
+    """Cheapest first: those that leave the update as it is come before those that alter the method."""
+    candidates: list[tuple[str, dict]] = [("activation_checkpointing: true", {"checkpointing": True})]
+    if not setup.quantized_bits:
+        candidates.append(("launch with accelerate_configs/zero3.yaml", {"strategy": "zero3"}))
+    for rows in range(setup.rows_per_pass - 1, 0, -1):
+        if setup.rows_per_pass % rows == 0:
+            more = f"{setup.rows_per_pass // rows} times the recipe's gradient_accumulation_steps"
+            candidates.append((f"per_device_train_batch_size: {rows}, and {more}", {"rows_per_pass": rows}))
+    candidates += [
+        ("bf16: true, and no dtype", {"mixed_precision": True, "weight_bytes": None}),
+        ("use_peft: true, with lora_r: 32 on all-linear", {"model": with_lora}),
+        ("load_in_4bit: true, launched without DeepSpeed", {"quantized_bits": 4, "strategy": "ddp"}),
+        (
+            "launch with accelerate_configs/zero3_offload.yaml, unquantized",
+            {"strategy": "zero3_offload", "quantized_bits": None},
+        ),
+    ]
+    for description, settings in candidates:
+        if _total_gib(setup) <= usable:
+            return
+        changed = replace(setup, **settings)
+        if (total := _total_gib(changed)) < _total_gib(setup):
+            setup = changed
+            yield Change(description, total, total <= usable)

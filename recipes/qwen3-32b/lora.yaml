@@ -1,0 +1,23 @@
+# One round with the published method's settings, for accelerate_configs/zero3.yaml. Give --dataset_name.
+# For a later round, pass the last round's output_dir as --model_name_or_path.
+model_name_or_path: Qwen/Qwen3-32B
+output_dir: outputs/qwen3-32b
+bf16: true
+
+use_peft: true
+lora_r: 32
+lora_alpha: 32
+lora_dropout: 0.1
+lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+
+reward_mode: martingale
+beta: 0.1
+max_length: 4096
+
+learning_rate: 3.0e-5
+per_device_train_batch_size: 4
+activation_checkpointing: true
+
+logging_steps: 1
+save_steps: 20
+save_total_limit: 2

@@ -1,0 +1,58 @@
+"""The runs that two ranks and one process must agree on."""
+
+from peft import get_peft_model
+from transformers import BitsAndBytesConfig
+
+from tests.tiny import save_tiny_model, tiny_model
+from tests.training.helpers import lora, make_rows, make_trainer, nudge
+
+RANKS = 2
+# Global batches of 8, 8 and 3: in the last step one pass on one rank has no row.
+ROWS = [row | {"temperature": 0.7 if i % 5 else 1.0} for i, row in enumerate(make_rows(19, prompts=6))]
+COMMON = {
+    "reward_mode": "combined",
+    "clip_epsilon": 0.05,
+    "beta": 1.0,
+    "ols_scope": "batch",
+    "num_train_epochs": 2,
+    "activation_checkpointing": True,
+    "eval_strategy": "epoch",
+    "per_device_eval_batch_size": 2,
+}
+SCENARIOS = {
+    "lora": {"model": "untied", "peft": True},
+    "full": {"model": "untied"},
+    "second-round": {"model": "adapter", "share_prompts": True, "max_grad_norm": 0.05},
+    "full-tied-ref-model": {"model": "tied", "ref_model": "other", "ols_scope": "round"},
+}
+
+# Changes to a scenario, for runs named SCENARIO:TWIST
+TWISTS = {
+    "bf16": {"bf16": True, "model": "adapter"},
+    "4bit": {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")},
+    "memory": {"model": "wide", "optim": "adamw_torch_fused", "learning_rate": 1e-4, "eval_strategy": "no"},
+}
+
+
+def save_models(folder):
+    save_tiny_model(folder / "untied")
+    save_tiny_model(folder / "wide", hidden_size=256, intermediate_size=1024, num_hidden_layers=3)
+    save_tiny_model(folder / "tied", model_type="llama", tied=True)
+    save_tiny_model(folder / "other", model_type="llama", tied=True, seed=1)
+    adapter = get_peft_model(tiny_model().from_pretrained(folder / "tied"), lora())
+    nudge(adapter, seed=1)
+    adapter.save_pretrained(folder / "adapter")
+
+
+def scenario_trainer(name, models, output, ranks, **changes):
+    settings = COMMON | SCENARIOS[name] | changes
+    for role in ("model", "ref_model"):
+        if role in settings:
+            settings[role] = str(models / settings[role])
+    return make_trainer(
+        output,
+        ROWS,
+        peft_config=lora() if settings.pop("peft", False) else None,
+        eval_dataset=make_rows(5, seed=3),
+        **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 // ranks} | settings,
+    )

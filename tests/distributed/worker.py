@@ -1,0 +1,102 @@
+"""One of two CPU ranks. Usage: worker.py MODELS OUTPUT SCENARIO..."""
+
+import json
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from accelerate import DistributedType, PartialState
+from transformers import TrainerCallback
+
+from benchmarks.tensor_memory import TensorMemory
+from martingale_trl import MartingaleConfig, MartingaleError
+from martingale_trl.training import sharded_save
+from tests.distributed.scenarios import RANKS, TWISTS, scenario_trainer
+
+DEEPSPEED = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+ON_CPU = not torch.cuda.is_available()
+
+
+def shard_even_a_tiny_model():
+    finish_config = MartingaleConfig.__post_init__
+
+    def and_shard(args):
+        finish_config(args)
+        zero = args.deepspeed_plugin.deepspeed_config["zero_optimization"]
+        zero |= {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 5000, "sub_group_size": 10**6}
+
+    MartingaleConfig.__post_init__ = and_shard
+    sharded_save.FILE_BYTES = 40_000
+
+
+def held_share(model):
+    """The share of the model's weights that this rank has in memory."""
+    weights = list(model.parameters())
+    held = sum(w.numel() + (w.ds_tensor.numel() if hasattr(w, "ds_tensor") else 0) for w in weights)
+    return held / sum(getattr(w, "ds_numel", w.numel()) for w in weights)
+
+
+class Watch(TrainerCallback):
+    def __init__(self):
+        self.held = []
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.held.append(held_share(model))
+
+
+class BreakRankOne(TrainerCallback):
+    def on_step_begin(self, args, state, control, model, **_):
+        if args.process_index == 1 and state.global_step == 1:
+            embedding = model.get_input_embeddings()
+            embedding.register_forward_hook(lambda _module, _inputs, output: output * torch.nan)
+
+
+def run(name, models, output):
+    scenario, _, twist = name.partition(":")
+    watch = Watch()
+    trainer = scenario_trainer(
+        scenario,
+        models,
+        output / name,
+        RANKS,
+        use_cpu=ON_CPU and not DEEPSPEED,
+        save_strategy="no" if twist else "steps",
+        save_steps=2,
+        callbacks=[watch, BreakRankOne()] if twist == "nan" else [watch],
+        **{"bf16": False} | TWISTS.get(twist, {}),
+    )
+    held_at_load = held_share(trainer.model)
+    trainer.train(output / scenario / "checkpoint-2" if twist == "resume" else None)
+    trainer.save_model()
+    return {
+        "held_at_load": held_at_load,
+        "held": watch.held,
+        "log": trainer.state.log_history,
+        "wrapper": type(trainer.model_wrapped).__name__,
+        "stage": trainer.model_wrapped.zero_optimization_stage() if DEEPSPEED else None,
+        "dtype": str(trainer.model.dtype),
+    }
+
+
+def main(models, output, *names):
+    if DEEPSPEED:
+        shard_even_a_tiny_model()
+    if DEEPSPEED and ON_CPU:
+        # Accelerate offers DeepSpeed no CPU backend of its own.
+        PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+    for name in names:
+        with TensorMemory() if name.endswith(":memory") else nullcontext() as memory:
+            try:
+                report = run(name, Path(models), Path(output))
+            except MartingaleError as error:
+                report = {"error": str(error)}
+        report["peak_bytes"] = memory and memory.peak
+        (Path(output) / f"{name}.rank{os.environ['RANK']}.json").write_text(json.dumps(report))
+        torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,145 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from accelerate.commands.config.config_args import load_config_from_file
+from datasets import Dataset, DatasetDict
+from peft import PeftModel
+
+from martingale_trl import MartingaleError
+from martingale_trl.training.recipe import build_trainer, parse_recipe
+from tests.tiny import save_tiny_model, tiny_model
+from tests.training.helpers import largest_gap, make_rows, trained_weights
+
+ROOT = Path(__file__).parents[2]
+SMALL_RECIPE = ROOT / "recipes" / "smollm2-135m" / "lora.yaml"
+
+
+@pytest.fixture
+def flags(tmp_path):
+    model = save_tiny_model(tmp_path / "model")
+    return [
+        "--config",
+        str(SMALL_RECIPE),
+        "--model_name_or_path",
+        model,
+        "--output_dir",
+        str(tmp_path / "out"),
+    ]
+
+
+def launch(*flags):
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        "accelerate_configs/cpu.yaml",
+    ]
+    return subprocess.run(
+        [*command, "recipes/martingale.py", *flags], cwd=ROOT, capture_output=True, text=True
+    )
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def test_the_scripts_layout_trains_the_same_adapter_as_ours(tmp_path, flags):
+    rows = make_rows()
+    theirs = [
+        {"question+context": r["prompt"], "answer": r["completion"], "prior": r["prior"], "y": r["outcome"]}
+        | {"actual_delta": r["posterior"] - r["prior"]}
+        for r in rows
+    ]
+    (tmp_path / "theirs.json").write_text(json.dumps(theirs))
+    done = launch(*flags, "--dataset_name", str(tmp_path / "theirs.json"), "--reward_mode", "combined")
+    assert done.returncode == 0, done.stderr
+    loaded = trained_weights(PeftModel.from_pretrained(tiny_model(), tmp_path / "out", is_trainable=True))
+    assert "martingale" in (tmp_path / "out" / "README.md").read_text()
+
+    ours = write_rows(tmp_path / "ours.jsonl", rows)
+    trainer = build_trainer(
+        parse_recipe([*flags, "--dataset_name", ours, "--reward_mode=combined", "--use_cpu"])
+    )
+    start = trained_weights(trainer.model)
+    trainer.train()
+    assert largest_gap(loaded, trained_weights(trainer.model)) < 1e-6 < largest_gap(loaded, start)
+
+
+def test_a_bad_row_ends_the_script_with_one_message(tmp_path, flags):
+    rows = write_rows(tmp_path / "rows.jsonl", [*make_rows(2), make_rows()[0] | {"posterior": 1.2}])
+    command = [sys.executable, "recipes/martingale.py", *flags, "--dataset_name", rows]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert all(part in done.stderr for part in ("rows.jsonl", "3", "1.2"))
+
+
+def test_a_later_round_takes_the_adapter_and_splits_with_the_same_yaml(tmp_path, flags):
+    splits = {"train": make_rows(8), "test": make_rows(5, seed=1)}
+    DatasetDict({name: Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk(
+        tmp_path / "data"
+    )
+    flags += ["--dataset_name", str(tmp_path / "data"), "--use_cpu"]
+    first = build_trainer(parse_recipe(flags))
+    first.train()
+    first.save_model()
+    later = ["--model_name_or_path", str(tmp_path / "out"), "--eval_strategy", "epoch"]
+    second = build_trainer(parse_recipe([*flags, *later]))
+    assert largest_gap(trained_weights(first.model), trained_weights(second.model)) == 0
+    assert second.evaluate()["eval_rows"] == 5
+
+
+def test_four_bit_through_the_usual_flag(tmp_path, flags):
+    pytest.importorskip("bitsandbytes")
+    rows = write_rows(tmp_path / "rows.jsonl", make_rows())
+    trainer = build_trainer(parse_recipe([*flags, "--dataset_name", rows, "--load_in_4bit", "--use_cpu"]))
+    start = trained_weights(trainer.model)
+    trainer.train()
+    assert trainer.model.is_loaded_in_4bit
+    assert largest_gap(start, trained_weights(trainer.model)) > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("betta: 1", "betta"), ("reward_mode: briar", "briar"), ("beta: [", "bad.yaml")]
+)
+def test_a_bad_config_is_named(tmp_path, line, message):
+    (tmp_path / "bad.yaml").write_text(f"model_name_or_path: x\n{line}\n")
+    with pytest.raises(MartingaleError, match=message):
+        parse_recipe(["--config", str(tmp_path / "bad.yaml")])
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/*.yaml")), ids=lambda path: path.parent.name)
+def test_every_shipped_recipe_parses(path):
+    recipe = parse_recipe(["--config", str(path), "--use_cpu"])
+    assert recipe.training.learning_rate == yaml.safe_load(path.read_text())["learning_rate"]
+    assert recipe.model.use_peft
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("accelerate_configs/*.yaml")), ids=lambda path: path.stem)
+def test_every_accelerate_config_loads_with_the_stage_in_its_name(path):
+    stage = load_config_from_file(str(path)).deepspeed_config.get("zero_stage")
+    assert stage == (int(path.stem[4]) if path.stem.startswith("zero") else None)
+
+
+def test_the_slurm_script_gives_each_node_its_rank_and_keeps_flags_whole(tmp_path):
+    stand_ins = {
+        "scontrol": "echo node-a; echo node-b",
+        "srun": 'shift; for node in 0 1; do SLURM_NODEID=$node "$@"; done',
+        "accelerate": "printf '%s|' \"$@\"; echo",
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_NODELIST": "node-[a-b]"}
+    env |= {"SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "8"}
+    command = ["bash", "recipes/qwen3-32b/train.slurm", "--dataset_name", "my $rows.jsonl"]
+    lines = subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
+    assert [line.split("|")[2] for line in lines] == ["0", "1"]
+    for part in ("--num_processes|16|", "--main_process_ip|node-a|", "--dataset_name|my $rows.jsonl|"):
+        assert all(part in line for line in lines)

@@ -1,0 +1,149 @@
+"""Tokens, masks, drops and errors: all that is settled before a model loads."""
+
+import numpy as np
+import pytest
+from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import BitsAndBytesConfig
+
+from martingale_trl import MartingaleError, MartingaleTrainer
+from martingale_trl.data.records import Record
+from martingale_trl.training.rows import RowEncoder
+from tests.tiny import tiny_model, tiny_tokenizer
+from tests.training.helpers import lora, make_config, make_rows, make_trainer
+
+TOKENIZER = tiny_tokenizer()
+
+
+def encode(record_fields, tokenizer=TOKENIZER, **settings):
+    return RowEncoder(tokenizer, make_config("unused", **settings)).encode(Record("a", "a", **record_fields))
+
+
+def credited_text(row):
+    return TOKENIZER.decode(row.completion_ids[row.credited])
+
+
+@pytest.fixture
+def weightless(tmp_path):
+    """A model folder whose weights cannot load, so an error of ours must have come before they would."""
+    tiny_model().config.save_pretrained(tmp_path / "model")
+    TOKENIZER.save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+def test_a_rule_in_the_question_or_the_answer_does_not_move_the_mask():
+    row = encode({"prompt": "Rules\n---\nWill it?", "completion": "Hm\n---\nP = 1"})
+    assert credited_text(row) == "Hm\n---\nP = 1"
+
+
+def test_a_long_row_loses_the_start_of_its_prompt_and_keeps_its_answer():
+    row = encode({"prompt": "0123456789", "completion": "P = 0.4"}, max_length=10)
+    assert (TOKENIZER.decode(row.prompt_ids), credited_text(row)) == ("789", "P = 0.4")
+    assert row.prompt_was_cut
+
+
+@given(st.text("ab \n", max_size=12), st.text("xy \n", max_size=12), st.integers(1, 14), st.integers(1, 20))
+def test_masks_on_any_text(prompt, completion, k, max_length):
+    how = {"answer_credit_tokens": k, "credit_content_only": True, "max_length": max_length}
+    row = encode({"prompt": prompt, "completion": completion}, **how)
+    content = "".join(completion[-k:].split())
+    if prompt and content and len(completion) < max_length:
+        assert credited_text(row) == content
+        assert (
+            TOKENIZER.decode(np.r_[row.prompt_ids, row.completion_ids]) == (prompt + completion)[-max_length:]
+        )
+    else:
+        assert isinstance(row, str)
+
+
+def test_a_template_that_strips_thinking_cannot_reach_the_completion(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}{{ cue }}"
+    )
+    rows = [
+        row
+        | {"prompt": [{"role": "user", "content": "Will it?"}]}
+        | {"completion": [{"role": "assistant", "content": "<think>hm</think>P = 1"}]}
+        for row in make_rows()
+    ]
+    args = make_config(tmp_path, chat_template_kwargs={"cue": ">"}, per_device_train_batch_size=1)
+    trainer = MartingaleTrainer(tiny_model(), args, train_dataset=rows, processing_class=tokenizer)
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert tokenizer.decode(batch["input_ids"][0]) == "Will it?><think>hm</think>P = 1"
+
+
+def test_sampled_ids_are_trained_on_as_they_are():
+    ids = [*TOKENIZER.encode("P = 1"), TOKENIZER.eos_token_id]
+    row = encode({"prompt": "Will it?", "completion": "P = 1", "prompt_ids": [7, 8], "completion_ids": ids})
+    assert (row.prompt_ids.tolist(), row.completion_ids.tolist()) == ([7, 8], ids)
+
+
+def test_each_dropped_row_is_counted_shown_and_logged(tmp_path, caplog):
+    rows = make_rows(10)
+    rows[0]["prior"] = float("nan")
+    rows[2]["outcome"] = None
+    rows[3]["completion"] = " \n"
+    rows[4]["completion"] = "x" * 99
+    trainer = make_trainer(tmp_path, rows, reward_mode="combined", credit_content_only=True, max_length=64)
+    trainer.train()
+    for cause in ("4 rows dropped", "1 no outcome", "1 no credited token", "1 completion longer"):
+        assert cause in caplog.text
+    assert (trainer.state.log_history[0]["rows"], trainer.state.log_history[0]["dropped_rows"]) == (6, 4)
+
+
+def changed(**columns):
+    return [row | columns for row in make_rows()]
+
+
+def without(column):
+    return [{name: value for name, value in row.items() if name != column} for row in make_rows()]
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        ([*make_rows(), make_rows()[0] | {"prior": 1.5}], {}, r"train_dataset.*row 9.*1\.5"),
+        (without("posterior"), {}, "posterior"),
+        (without("prompt"), {}, "needs a prompt column"),
+        (without("completion"), {}, "needs a completion column"),
+        (without("outcome"), {"reward_mode": "brier"}, "Add an outcome column"),
+        (without("outcome"), {"reward_mode": "combined"}, "8 no outcome"),
+        (without("stated_probability"), {"reward_mode": "brier", "brier_source": "stated"}, "stated_probab"),
+        (changed(prior=float("nan")), {}, "0 usable rows"),
+        ([], {}, "train_dataset"),
+        (changed(prior=0.3), {}, "no spread"),
+        ([row | {"posterior": row["prior"]} for row in make_rows()], {}, "every advantage is zero"),
+        (make_rows(), {"ols_scope": "batch", "per_device_train_batch_size": 1}, "every advantage is zero"),
+        (changed(temperature=0.0), {}, "row 1.*greedily"),
+        (changed(completion_ids=[40, 41]), {}, "row 1.*another tokenizer"),
+        (make_rows(), {"eval_dataset": changed(prior=0.3)}, "eval_dataset.*no spread"),
+        (make_rows(), {"eval_dataset": Dataset.from_list(make_rows()).to_iterable_dataset()}, "streaming"),
+        (make_rows(), {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}, "Add LoRA"),
+        (make_rows(), {"ref_model": "other", "beta": 0.0}, "unused"),
+        (make_rows(), {"reward_mode": "briar"}, "martingale or brier or combined"),
+        (make_rows(), {"beta": -1.0}, "beta=-1.0"),
+        (make_rows(), {"clip_epsilon": float("nan")}, "clip_epsilon"),
+        (make_rows(), {"answer_credit_tokens": 0}, "answer_credit_tokens"),
+        (make_rows(), {"num_train_epochs": 0}, "num_train_epochs"),
+        (make_rows(), {"packing": True}, "packing"),
+    ],
+)
+def test_bad_input_is_refused_before_the_weights_load(tmp_path, weightless, rows, settings, message):
+    with pytest.raises(MartingaleError, match=message):
+        make_trainer(tmp_path, rows, weightless, **settings)
+
+
+def test_a_frozen_or_second_adapter_is_refused(tmp_path):
+    model = make_trainer(tmp_path, peft_config=lora()).model
+    with pytest.raises(MartingaleError, match="already has an adapter"):
+        make_trainer(tmp_path, model=model, peft_config=lora())
+    with pytest.raises(MartingaleError, match="is_trainable"):
+        make_trainer(tmp_path, model=model.requires_grad_(False))
+
+
+def test_unsound_sampling_and_small_fits_get_a_warning(tmp_path, caplog):
+    make_trainer(tmp_path, changed(top_p=0.95), ols_scope="batch")
+    assert "top_p below 1" in caplog.text
+    assert "rewards not updating" in caplog.text
