@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
 
 from martingale_trl import MartingaleConfig
 from martingale_trl.data.records import Record
-from martingale_trl.hardware import fastest_dtype, keep_freed_memory
+from martingale_trl.hardware import fastest_dtype, keep_freed_memory, use_one_gpu
 from martingale_trl.reporting.tables import align
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -133,6 +133,7 @@ def main() -> None:
     options = parser.parse_args()
     ways = [way for way in WAYS if "liger" not in way or (ON_GPU and find_spec("liger_kernel"))]
 
+    use_one_gpu()
     results = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for model, credit in product(options.models, options.credits):

@@ -1,6 +1,7 @@
 """What this machine computes fastest."""
 
 import ctypes
+import os
 import platform
 import timeit
 from pathlib import Path
@@ -33,6 +34,11 @@ def cpu_gflops() -> float:
     matrix = torch.ones(1024, 1024, dtype=getattr(torch, fastest_dtype(use_cpu=True)))
     seconds = min(timeit.repeat(lambda: matrix @ matrix, number=2, repeat=8)) / 2
     return 2 * 1024**3 / seconds / 1e9
+
+
+def use_one_gpu() -> None:
+    """Hide all GPUs but the first, before CUDA starts. Without a launcher, TRL refuses to run on several."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 def keep_freed_memory() -> None:

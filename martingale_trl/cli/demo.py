@@ -21,13 +21,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from martingale_trl.hardware import keep_freed_memory
+    from martingale_trl.hardware import keep_freed_memory, use_one_gpu
     from martingale_trl.reporting.plots import save_update_plot
     from martingale_trl.reporting.tables import comparison_table
     from martingale_trl.runs.folder import RunFolder
     from martingale_trl.stats.compare import compare_records
 
     keep_freed_memory()
+    use_one_gpu()
     folder = RunFolder(args.output_dir)
     with libraries_to_stderr():
         from martingale_trl.runs.demo import DemoSettings, run_demo

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 _TEMPLATE = PromptTemplate(user="{question}", system="Forecast.")
 _FEWEST_QUESTIONS = 30
 # A whole default run's seconds times `cpu_gflops()`, measured on a 2-core CPU without bf16.
-_WORK_GFLOP = 85_000
+_WORK_GFLOP = 65_000
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,8 @@ def _train(folder: RunFolder, rollouts: list[Record], seed: int) -> None:
                 use_cpu=not torch.cuda.is_available(),
                 bf16=fastest_dtype() == "bfloat16",
                 scale_rewards="std",
-                beta=1.0,
+                answer_credit_tokens=12,  # With credit on the prior too, the priors narrow.
+                beta=2.0,
                 learning_rate=1e-4,
                 lr_scheduler_type="linear",
                 per_device_train_batch_size=32,

@@ -7,7 +7,7 @@ wherever their models coincide.
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from accelerate.utils.memory import clear_device_cache
 from numpy.typing import NDArray
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from torch import Tensor, nn
@@ -29,7 +30,14 @@ from martingale_trl.training import _trl
 from martingale_trl.training.batches import MicroBatch, Schedule
 from martingale_trl.training.config import MartingaleConfig
 from martingale_trl.training.logprobs import TokenScorer
-from martingale_trl.training.models import Model, adapter_off_is_base, load_model, zero_stage
+from martingale_trl.training.models import (
+    Model,
+    adapter_off,
+    adapter_off_is_base,
+    config_of,
+    load_model,
+    zero_stage,
+)
 from martingale_trl.training.round import Round
 from martingale_trl.training.rows import Row
 
@@ -48,6 +56,7 @@ def _key(source: Source, row: Row) -> str:
 class Anchors:
     def __init__(
         self,
+        model: str | Model,
         args: MartingaleConfig,
         adapter: PeftConfig | None,
         adapter_is_new: bool,
@@ -58,6 +67,10 @@ class Anchors:
         self._logps: dict[str, NDArray[np.float32]] = {}
         self._requests: list[tuple[Schedule, int | None]] = []
         self._uncovered: set[Round] = set()
+        # By the name's last part, so that a run may move. A fully trained model is in its checkpoint.
+        frozen = [m for m in (model if adapter else None, ref_model) if m is not None]
+        loss = [float(args.beta), float(args.clip_epsilon), args.kl_reference, args.logprob_reduction]
+        self._settings = repr([Path(config_of(m, args).name_or_path).name for m in frozen] + loss)
         self._fingerprint = ""
         self.policy_has_moved = False
 
@@ -66,8 +79,6 @@ class Anchors:
         start: Source = "adapter_off" if adapter_is_identity and adapter_off_is_base(adapter) else "start"
         self._old: Source | None = start if args.clip_epsilon > 0 else None
         self._reference: Source | None
-        if ref_model is not None and (args.beta == 0 or args.kl_reference == "start"):
-            raise MartingaleError("ref_model would go unused. It needs beta > 0 and kl_reference='base'.")
         if args.beta == 0:
             self._reference = None
         elif ref_model is not None:
@@ -89,15 +100,15 @@ class Anchors:
 
     def request_for_training(self, first_epoch: Schedule, evaluations: Sequence[Schedule]) -> None:
         needs_start = "start" in self._sources
+        fingerprint = first_epoch.fingerprint + self._settings
         if self.policy_has_moved and (
-            first_epoch.fingerprint != self._fingerprint
-            or (needs_start and not self._has("start", first_epoch, None))
+            fingerprint != self._fingerprint or (needs_start and not self._has("start", first_epoch, None))
         ):
             raise MartingaleError(
-                "the rows, seed, global batch or loss settings differ from those that this round began "
-                "with. Restore them, or begin a new round: a new trainer, with these weights as its model."
+                "the rows, seed, global batch, base model or loss settings differ from those that this "
+                "round began with. Restore them, or begin a new round with these weights as the model."
             )
-        self._fingerprint = first_epoch.fingerprint
+        self._fingerprint = fingerprint
         if not needs_start:
             self.request(first_epoch, self._args.max_steps if self._args.max_steps > 0 else None)
             return
@@ -118,8 +129,13 @@ class Anchors:
                         "computed. Give them to the trainer as eval_dataset from the start."
                     )
                     continue
-                with torch.no_grad(), self._scorer_for(source, model, scorer, accelerator) as score:
-                    self._store(source, schedule.micro_batches(steps), score)
+                self._store(
+                    source,
+                    schedule.micro_batches(steps),
+                    self._scorer_for(source, model, scorer, accelerator),
+                )
+                if source == "ref_model":  # A patched model refers to itself, so only a collection frees it.
+                    clear_device_cache(garbage_collection=True)
 
     def cover(self, round_: Round) -> bool:
         return round_ not in self._uncovered
@@ -155,14 +171,17 @@ class Anchors:
         rows = schedule.round.rows
         return all(_key(source, rows[i]) in self._logps for step in schedule.steps[:steps] for i in step)
 
-    def _store(self, source: Source, batches: list[MicroBatch], score: _Scorer) -> None:
+    def _store(
+        self, source: Source, batches: list[MicroBatch], scoring: AbstractContextManager[_Scorer]
+    ) -> None:
         quiet = self._args.disable_tqdm or not self._args.should_log
-        found = [
-            (_key(source, row), logps.cpu().numpy())
-            for batch in tqdm(batches, desc="Reference log-probs", disable=quiet)
-            for row, logps in zip(batch.rows, score(batch.rows), strict=True)
-            if batch.weight
-        ]
+        with torch.no_grad(), scoring as score:
+            found = [
+                (_key(source, row), logps.cpu().numpy())
+                for batch in tqdm(batches, desc="Reference log-probs", disable=quiet)
+                for row, logps in zip(batch.rows, score(batch.rows), strict=True)
+                if batch.weight
+            ]
         # Every rank keeps every row: the next epoch deals them anew.
         self._logps = dict(gather_object(found)) | self._logps
 
@@ -171,26 +190,31 @@ class Anchors:
         self, source: Source, model: nn.Module, scorer: TokenScorer, accelerator: Accelerator
     ) -> Iterator[_Scorer]:
         if source == "ref_model":
-            with accelerator.autocast():
-                yield self._ref_model_scorer(accelerator)
+            with accelerator.autocast(), self._ref_model_scorer(accelerator) as score:
+                yield score
             return
-        policy: PeftModel = accelerator.unwrap_model(model)
         was_training = model.training
         model.eval()
         try:
-            with policy.disable_adapter() if source == "adapter_off" else nullcontext():
+            with adapter_off(accelerator.unwrap_model(model)) if source == "adapter_off" else nullcontext():
                 yield partial(scorer, model)
         finally:
             model.train(was_training)
 
-    def _ref_model_scorer(self, accelerator: Accelerator) -> _Scorer:
-        """A model given by name is loaded for this pass only."""
-        reference = self._ref_model
-        if isinstance(reference, str):
+    @contextmanager
+    def _ref_model_scorer(self, accelerator: Accelerator) -> Iterator[_Scorer]:
+        """A model given by name is loaded for this pass only. An object goes back where it was."""
+        reference: Model = self._ref_model
+        if is_ours := isinstance(reference, str):
             reference = load_model(reference, self._args, self._quantization, frozen=True)
-        scorer = TokenScorer(reference, self._args)
+        scorer, home = TokenScorer(reference, self._args), reference.device
         if zero_stage(self._args) == 3:
-            return partial(scorer, _trl.prepare_deepspeed(reference, accelerator))
-        if not getattr(reference, "hf_device_map", None):
-            reference = reference.to(self._args.device)
-        return partial(scorer, reference.eval())
+            engine = _trl.prepare_deepspeed(reference, accelerator)
+            yield partial(scorer, engine)
+            engine.destroy()
+        elif getattr(reference, "hf_device_map", None):
+            yield partial(scorer, reference.eval())
+        else:
+            yield partial(scorer, reference.to(self._args.device).eval())
+            if not is_ours:
+                reference.to(home)

@@ -11,6 +11,15 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import fastest_dtype
 from martingale_trl.stats.rewards import REWARDS, RewardSettings
 
+_COUNTS = (
+    "answer_credit_tokens",
+    "gradient_accumulation_steps",
+    "max_length",
+    "per_device_eval_batch_size",
+    "per_device_train_batch_size",
+    "vocab_chunk_size",
+)
+
 
 def _setting(default: Any, help: str, *, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
@@ -99,11 +108,14 @@ class MartingaleConfig(SFTConfig):
                 self._require(setting.name, getattr(self, setting.name) in choices, " or ".join(choices))
         for name in ("info_coef", "info_eps", "clip_epsilon", "beta"):
             self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
-        for name in ("reward_scale", "vocab_chunk_size", "per_device_train_batch_size"):
-            self._require(name, 0 < getattr(self, name) < math.inf, "more than 0")
-        for name in ("answer_credit_tokens", "temperature", "max_length"):
+        for name in ("reward_scale", "temperature"):
             value = getattr(self, name)
-            self._require(name, value is None or 0 < value < math.inf, "more than 0, or None")
+            self._require(name, value is None or 0 < value < math.inf, "more than 0")
+        for name in _COUNTS:
+            value = getattr(self, name)
+            self._require(
+                name, value is None or (isinstance(value, int) and value > 0), "a whole number above 0"
+            )
         self._require("combined_weight", 0 <= self.combined_weight <= 1, "a number from 0 to 1")
         self._require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "more than 0")
         self._require("max_steps", self.max_steps != 0, "more than 0, or -1 to count in epochs")

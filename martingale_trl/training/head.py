@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training import _trl
 
+_ONE_PASS_DEVICES = ("cpu",)
 _TOKEN_CHUNK = 1024
 _EXCLUDED = -1e30  # Finite, so that a tile holding only the target cannot give inf - inf.
 _LOWEST_EXPONENT = -60.0  # Lower adds nothing to an fp32 sum, and makes denormals, which are slow on a CPU.
@@ -62,7 +63,7 @@ def head_logps(
         factors_N = torch.tensor(temperature / temperatures_N, dtype=torch.float32, device=hidden_NH.device)
         hidden_NH = (hidden_NH * factors_N[:, None]).to(hidden_NH.dtype)
     with _trl.maybe_gather_lm_head_ctx(weight_VH, bias_V):
-        if is_linear and not weight_VH.requires_grad and hidden_NH.device.type == "cpu":
+        if is_linear and not weight_VH.requires_grad and hidden_NH.device.type in _ONE_PASS_DEVICES:
             scale = transform.scale / temperature
             return _FrozenHead.apply(hidden_NH, weight_VH, targets_N, scale, vocab_chunk_size)
         # Fused with Triton on a GPU. It builds each tile again in the backward pass.

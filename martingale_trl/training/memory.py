@@ -99,7 +99,7 @@ def memory_by_part(setup: Setup) -> dict[str, float]:
         weight = trained = compute
     else:
         trained = 4 if is_lora else weight
-    frozen = model.frozen * weight
+    frozen: float = model.frozen * weight
     if setup.quantized_bits:
         frozen += model.quantizable * (setup.quantized_bits / 8 + 4 / 64 - weight)  # an fp32 scale per 64
 

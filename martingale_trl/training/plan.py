@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from peft import LoraConfig, PeftConfig
+from peft import LoraConfig
 from transformers import AutoConfig
 from trl import get_peft_config
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training.memory import ModelShape, Setup, Strategy, memory_by_part
-from martingale_trl.training.models import adapter_base
+from martingale_trl.training.models import base_of, loading, saved_adapter
 from martingale_trl.training.recipe import read_recipe_file
 
 _GIB = 2**30
@@ -55,18 +55,14 @@ def plan_memory(
     strategy = strategy or ("ddp" if gpus == 1 or bits else "zero3")
 
     name, adapter = model.model_name_or_path, get_peft_config(model)
-    if base := adapter_base(name):
-        name, adapter = base, replace(PeftConfig.from_pretrained(name), inference_mode=False)
+    if saved := saved_adapter(name, revision=model.model_revision):
+        adapter = replace(saved, inference_mode=False)
+    name, hub = base_of(name, revision=model.model_revision)
     if bits and (adapter is None or strategy.startswith("zero3")):
         raise MartingaleError(f"{recipe_file}: a quantized model needs use_peft, and ddp or zero2.")
     trust = {"trust_remote_code": args.trust_remote_code}
-    try:
-        config = AutoConfig.from_pretrained(name, revision=None if base else model.model_revision, **trust)
-    except (OSError, ValueError) as error:
-        raise MartingaleError(
-            f"cannot read the config.json of {name!r}. Check the name, or give a folder that holds that "
-            f"file as --model_name_or_path. ({error})"
-        ) from None
+    with loading(name):
+        config = AutoConfig.from_pretrained(name, **hub, **trust)
 
     checkpointing = (args.activation_checkpointing, args.gradient_checkpointing, True)
     setup = Setup(

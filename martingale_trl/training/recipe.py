@@ -83,7 +83,7 @@ def read_recipe_file(path: str, model_name_or_path: str | None) -> tuple[ModelAr
 def _blaming(place: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, yaml.YAMLError) as error:
+    except (ValueError, TypeError, ImportError, yaml.YAMLError) as error:
         raise MartingaleError(f"{place}: {error}") from None
 
 
@@ -100,6 +100,8 @@ def build_trainer(recipe: Recipe) -> MartingaleTrainer:
         raise MartingaleError("dataset_streaming is not supported: the reward is fitted on all rows at once.")
     train_rows = _read(data.dataset_name, data.dataset_config, data.dataset_train_split)
     eval_rows = None
+    if data.eval_dataset_name and args.eval_strategy == "no":
+        raise MartingaleError("eval_dataset_name would go unused. Set eval_strategy to epoch or steps.")
     if args.eval_strategy != "no":
         eval_name = data.eval_dataset_name or data.dataset_name
         if data.eval_dataset_name is None and Path(eval_name).is_file():
@@ -118,16 +120,17 @@ def build_trainer(recipe: Recipe) -> MartingaleTrainer:
         model.dtype if model.dtype not in (None, "auto") else "bfloat16" if args.bf16 else "float32"
     )
     # A later round passes the last round's adapter as the model, with the same YAML.
-    continues_adapter = models.adapter_base(model.model_name_or_path, **models.hub_kwargs(args)) is not None
-    return MartingaleTrainer(
-        model=model.model_name_or_path,
-        args=args,
-        train_dataset=train_rows,
-        eval_dataset=eval_rows,
-        peft_config=None if continues_adapter else get_peft_config(model),
-        quantization_config=get_quantization_config(replace(model, dtype=compute_dtype)),
-        ref_model=model.ref_model_name_or_path,
-    )
+    continues_adapter = models.saved_adapter(model.model_name_or_path, **models.hub_kwargs(args)) is not None
+    with _blaming(f"cannot train {model.model_name_or_path} on {data.dataset_name}"):
+        return MartingaleTrainer(
+            model=model.model_name_or_path,
+            args=args,
+            train_dataset=train_rows,
+            eval_dataset=eval_rows,
+            peft_config=None if continues_adapter else get_peft_config(model),
+            quantization_config=get_quantization_config(replace(model, dtype=compute_dtype)),
+            ref_model=model.ref_model_name_or_path,
+        )
 
 
 def _read(name: str, config: str | None, split: str) -> list[Record]:

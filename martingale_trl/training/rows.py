@@ -4,6 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,7 +97,7 @@ class RowEncoder:
             add_generation_prompt=True,
             tokenize=True,
             return_dict=False,
-            **(self._args.chat_template_kwargs or {}),
+            **cast(dict, self._args.chat_template_kwargs or {}),
         )
 
     def _completion_ids(self, record: Record) -> list[int]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from datasets import Dataset
@@ -23,9 +24,10 @@ from martingale_trl.training.anchors import Anchors
 from martingale_trl.training.batches import MicroBatch, Schedule
 from martingale_trl.training.config import MartingaleConfig
 from martingale_trl.training.loader import ScheduleLoader
-from martingale_trl.training.logprobs import TokenScorer
+from martingale_trl.training.logprobs import TokenScorer, forward_left_as_it_is
 from martingale_trl.training.loss import LossInputs, row_losses
 from martingale_trl.training.means import RunningMeans
+from martingale_trl.training.refusals import refuse_unworkable
 from martingale_trl.training.round import Rollouts, Round, prepare_round
 from martingale_trl.training.rows import RowEncoder
 from martingale_trl.training.sharded_save import save_sharded_model
@@ -74,8 +76,8 @@ class MartingaleTrainer(SFTTrainer):
 
         # All that can be wrong with the settings or the rows shows here, before any weights load.
         adapter = models.adapter_config_of(model, peft_config, args)
-        models.refuse_unworkable(model, adapter, quantization_config, args)
-        self._anchors = Anchors(args, adapter, peft_config is not None, ref_model, quantization_config)
+        refuse_unworkable(model, adapter, quantization_config, ref_model, args)
+        self._anchors = Anchors(model, args, adapter, peft_config is not None, ref_model, quantization_config)
         tokenizer = models.load_tokenizer(model, args) if processing_class is None else processing_class
         self._encoder = RowEncoder(tokenizer, args)
         self._rounds: dict[int, tuple[Rollouts, Round]] = {}
@@ -84,13 +86,19 @@ class MartingaleTrainer(SFTTrainer):
         self._eval_schedules(eval_dataset)
 
         # TRL gets a loaded model, and a stand-in for the rows, which are already prepared.
-        for_trl: dict[str, Any] = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+        for_trl: dict[str, Any] = {
+            "dataset_kwargs": {"skip_prepare_dataset": True},
+            "assistant_only_loss": False,
+        }
         if isinstance(model, str):
             set_seed(args.seed)
             model = models.load_model(model, args, quantization_config, frozen=adapter is not None)
             for_trl["model_init_kwargs"] = quantization_config = None
+            if peft_config is not None and (revision := models.hub_kwargs(args).get("revision")):
+                peft_config = copy(peft_config)
+                peft_config.revision = revision  # The next round then loads the same version of the base.
         stand_in = Dataset.from_dict({"text": [""]})
-        with _temporarily(args, for_trl):
+        with _temporarily(args, for_trl), forward_left_as_it_is(model):
             super().__init__(
                 model=model,
                 args=args,
@@ -158,6 +166,8 @@ class MartingaleTrainer(SFTTrainer):
     # Training
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
+        if resume_from_checkpoint in ("true", "True", "false", "False"):  # as a flag gives it
+            resume_from_checkpoint = resume_from_checkpoint in ("true", "True")
         if resume_from_checkpoint:
             checkpoint = checkpoints.checkpoint_to_resume(resume_from_checkpoint, Path(self.args.output_dir))
             self._anchors.load(checkpoint)
@@ -193,11 +203,13 @@ class MartingaleTrainer(SFTTrainer):
     # Evaluation
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        if self.is_deepspeed_enabled and self.deepspeed is None:
+            raise MartingaleError("under DeepSpeed, evaluate() must follow train(). Use eval_on_start=True.")
         return Trainer.evaluate(self, *args, **kwargs)  # SFTTrainer's would look for SFT labels.
 
     def get_eval_dataloader(self, eval_dataset: str | Rollouts | None = None) -> DataLoader:
         if isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset[eval_dataset]
+            eval_dataset = cast(Mapping, self.eval_dataset)[eval_dataset]
         schedules = self._eval_schedules(self.eval_dataset if eval_dataset is None else eval_dataset)
         if len(schedules) != 1:
             raise MartingaleError("evaluation needs an eval_dataset.")
@@ -264,7 +276,7 @@ class MartingaleTrainer(SFTTrainer):
 
 
 @contextmanager
-def _temporarily(args: MartingaleConfig, settings: dict[str, Any]) -> Iterator[None]:
+def _temporarily(args: object, settings: dict[str, Any]) -> Iterator[None]:
     own = {name: getattr(args, name) for name in settings}
     vars(args).update(settings)
     try:

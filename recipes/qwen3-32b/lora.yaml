@@ -1,5 +1,5 @@
 # One round with the published method's settings, for accelerate_configs/zero3.yaml. Give --dataset_name.
-# For a later round, pass the last round's output_dir as --model_name_or_path.
+# For a later round, pass the last round's output_dir as --model_name_or_path, and a new --output_dir.
 model_name_or_path: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b
 bf16: true

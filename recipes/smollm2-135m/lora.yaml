@@ -10,7 +10,9 @@ lora_target_modules: all-linear
 
 reward_mode: martingale
 scale_rewards: std
-beta: 1.0
+# With credit on the prior too, the priors narrow.
+answer_credit_tokens: 12
+beta: 2.0
 
 learning_rate: 1.0e-4
 lr_scheduler_type: linear

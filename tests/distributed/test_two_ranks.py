@@ -19,7 +19,7 @@ from tests.distributed.scenarios import RANKS, SCENARIOS, TWISTS, save_models, s
 from tests.training.helpers import largest_gap, trained_weights
 
 ROOT = Path(__file__).parents[2]
-EXACT_RUNS = [*SCENARIOS, "second-round:resume", "full:resume"]
+EXACT_RUNS = [*SCENARIOS, "second-round:resume", "full:resume", "second-round:like-gpu"]
 RUNS = [*EXACT_RUNS, "full:memory", "second-round:bf16", "lora:4bit", "lora:nan"]
 
 
@@ -130,8 +130,10 @@ def test_bf16_moves_the_adapter_as_fp32_does(launched, models, one_process):
         torch.cat([(weights[name] - start[name]).flatten() for name in start])
         for weights in (saved_weights(output / "second-round:bf16"), saved_weights(output / "second-round"))
     )
-    print("bf16", (ours - exact).norm() / exact.norm())
+    # DeepSpeed saves bf16 weights, whose rounding is near the size of these updates. The gradient's is not.
     assert torch.cosine_similarity(ours, exact, dim=0) > 0.9
+    norms = [reports(output, run)[0]["log"][0]["grad_norm"] for run in ("second-round:bf16", "second-round")]
+    assert norms[0] == pytest.approx(norms[1], rel=0.03)
 
 
 def test_qlora_matches_one_process_or_is_refused_under_zero3(launched, one_process):

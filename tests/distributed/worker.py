@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 from accelerate import DistributedType, PartialState
-from transformers import TrainerCallback
+from transformers import TrainerCallback, training_args
 
 from benchmarks.tensor_memory import TensorMemory
 from martingale_trl import MartingaleConfig, MartingaleError
-from martingale_trl.training import sharded_save
+from martingale_trl.training import head, sharded_save
 from tests.distributed.scenarios import RANKS, TWISTS, scenario_trainer
 
 DEEPSPEED = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
@@ -25,7 +25,9 @@ def shard_even_a_tiny_model():
     def and_shard(args):
         finish_config(args)
         zero = args.deepspeed_plugin.deepspeed_config["zero_optimization"]
-        zero |= {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 5000, "sub_group_size": 10**6}
+        # At full size the small adapter weights stay gathered, and the rest do not.
+        zero["stage3_param_persistence_threshold"] = 100 if args.output_dir.endswith(":like-gpu") else 0
+        zero |= {"reduce_bucket_size": 5000, "sub_group_size": 10**6}
 
     MartingaleConfig.__post_init__ = and_shard
     sharded_save.FILE_BYTES = 40_000
@@ -56,6 +58,7 @@ class BreakRankOne(TrainerCallback):
 def run(name, models, output):
     scenario, _, twist = name.partition(":")
     watch = Watch()
+    head._ONE_PASS_DEVICES = () if twist == "like-gpu" else ("cpu",)
     trainer = scenario_trainer(
         scenario,
         models,
@@ -86,6 +89,7 @@ def main(models, output, *names):
     if DEEPSPEED and ON_CPU:
         # Accelerate offers DeepSpeed no CPU backend of its own.
         PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
+        training_args.is_torch_bf16_gpu_available = lambda: True
     for name in names:
         with TensorMemory() if name.endswith(":memory") else nullcontext() as memory:
             try:

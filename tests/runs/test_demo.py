@@ -42,6 +42,7 @@ def run_demo(fluent_model, tmp_path, monkeypatch, capsys):
     sizes = {"planting_rows": 64, "training_questions": 48, "held_out_questions": 32}
     monkeypatch.setattr(demo, "DemoSettings", partial(demo.DemoSettings, model=fluent_model, **sizes))
     monkeypatch.setattr("martingale_trl.hardware.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("martingale_trl.hardware.use_one_gpu", lambda: None)
 
     def run(*flags):
         main(["demo", "--output_dir", str(tmp_path / "demo"), *flags])

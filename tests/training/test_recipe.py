@@ -90,6 +90,9 @@ def test_a_later_round_takes_the_adapter_and_splits_with_the_same_yaml(tmp_path,
     first.train()
     first.save_model()
     later = ["--model_name_or_path", str(tmp_path / "out"), "--eval_strategy", "epoch"]
+    with pytest.raises(MartingaleError, match="overwrite the starting model"):
+        build_trainer(parse_recipe([*flags, *later]))
+    later += ["--output_dir", str(tmp_path / "round-2")]
     second = build_trainer(parse_recipe([*flags, *later]))
     assert largest_gap(trained_weights(first.model), trained_weights(second.model)) == 0
     assert second.evaluate()["eval_rows"] == 5
@@ -112,6 +115,22 @@ def test_a_bad_config_is_named(tmp_path, line, message):
     (tmp_path / "bad.yaml").write_text(f"model_name_or_path: x\n{line}\n")
     with pytest.raises(MartingaleError, match=message):
         parse_recipe(["--config", str(tmp_path / "bad.yaml")])
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--lora_target_modules", "q_prog"], "q_prog"),
+        (["--attn_implementation", "fast"], "fast"),
+        (["--model_name_or_path", "./no/such/model"], "no model folder"),
+        (["--eval_dataset_name", "other.jsonl"], "eval_strategy"),
+        (["--report_to", "wnadb"], "wnadb"),
+    ],
+)
+def test_a_mistaken_flag_is_named(tmp_path, flags, extra, message):
+    rows = write_rows(tmp_path / "rows.jsonl", make_rows())
+    with pytest.raises(MartingaleError, match=message):
+        build_trainer(parse_recipe([*flags, "--dataset_name", rows, "--use_cpu", *extra]))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/*.yaml")), ids=lambda path: path.parent.name)

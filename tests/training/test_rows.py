@@ -127,6 +127,11 @@ def without(column):
         (make_rows(), {"clip_epsilon": float("nan")}, "clip_epsilon"),
         (make_rows(), {"answer_credit_tokens": 0}, "answer_credit_tokens"),
         (make_rows(), {"num_train_epochs": 0}, "num_train_epochs"),
+        (make_rows(), {"answer_credit_tokens": 2.0}, "whole number"),
+        (make_rows(), {"gradient_accumulation_steps": 0}, "whole number"),
+        (make_rows(), {"ref_model": "/no/such/model"}, "no model folder"),
+        (make_rows(), {"ref_model": tiny_model(vocab_size=300)}, "share its vocabulary"),
+        (make_rows(), {"peft_config": lora(trainable_token_indices=[1])}, "plain LoRA"),
         (make_rows(), {"packing": True}, "packing"),
     ],
 )
@@ -141,6 +146,17 @@ def test_a_frozen_or_second_adapter_is_refused(tmp_path):
         make_trainer(tmp_path, model=model, peft_config=lora())
     with pytest.raises(MartingaleError, match="is_trainable"):
         make_trainer(tmp_path, model=model.requires_grad_(False))
+    with pytest.raises(MartingaleError, match="is no PeftModel"):
+        make_trainer(tmp_path, model=model.get_base_model())
+    with pytest.raises(MartingaleError, match="every weight is frozen"):
+        make_trainer(tmp_path, model=model.merge_and_unload())
+
+
+@pytest.mark.parametrize("adapters", [(lora(), None), (None, lora())])
+def test_an_adapter_and_a_whole_model_never_share_a_folder(tmp_path, adapters):
+    make_trainer(tmp_path, peft_config=adapters[0]).save_model()
+    with pytest.raises(MartingaleError, match="already holds"):
+        make_trainer(tmp_path, peft_config=adapters[1])
 
 
 def test_unsound_sampling_and_small_fits_get_a_warning(tmp_path, caplog):

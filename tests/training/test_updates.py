@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from peft import PeftModel, get_peft_model
 from transformers import TrainerCallback
 
 from martingale_trl import MartingaleError
+from martingale_trl.training import anchors
+from martingale_trl.training.models import base_of
 from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 from tests.training import naive
 from tests.training.helpers import (
@@ -119,13 +122,22 @@ def test_resuming_passes_over_a_half_saved_checkpoint_and_may_add_steps(tmp_path
     with pytest.raises(MartingaleError, match="partly saved"):
         trainer(tmp_path, 4).train(resume_from_checkpoint=tmp_path / "checkpoint-2")
     resumed = trainer(tmp_path, 4)
-    resumed.train(resume_from_checkpoint=True)
+    resumed.train(resume_from_checkpoint="true")
     unbroken = trainer(tmp_path / "unbroken", 4)
     unbroken.train()
     assert largest_gap(trained_weights(unbroken.model), trained_weights(resumed.model)) < 1e-6
 
 
-@pytest.mark.parametrize("change", [{"rows": make_rows(seed=1)}, {"seed": 7}, {"reward_scale": 2.0}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rows": make_rows(seed=1)},
+        {"seed": 7},
+        {"reward_scale": 2.0},
+        {"beta": 1.0},
+        {"model": tiny_model(name_or_path="other")},
+    ],
+)
 def test_resuming_with_other_rows_or_another_schedule_is_refused(tmp_path, change):
     how = {"per_device_train_batch_size": 4, "save_strategy": "steps", "save_steps": 1}
     make_trainer(tmp_path, peft_config=lora(), **how).train()
@@ -239,8 +251,9 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, b
     assert all(weight.isfinite().all() for weight in tiny_model().from_pretrained(kept).parameters())
 
 
-def test_bf16_keeps_trained_weights_in_fp32_and_stays_near_the_fp32_update(tmp_path):
-    base, how = save_tiny_model(tmp_path / "base"), {"reward_mode": "combined"}
+@pytest.mark.parametrize("use_cpu", [True, pytest.param(False, marks=pytest.mark.gpu)])
+def test_bf16_keeps_trained_weights_in_fp32_and_stays_near_the_fp32_update(tmp_path, use_cpu):
+    base, how = save_tiny_model(tmp_path / "base"), {"reward_mode": "combined", "use_cpu": use_cpu}
     updates = []
     for bf16 in (False, True):
         trainer = make_trainer(tmp_path, model=base, peft_config=lora(), bf16=bf16, **how)
@@ -265,11 +278,61 @@ def test_qlora_matches_the_naive_loss_on_the_same_quantized_weights(tmp_path):
     base = save_tiny_model(tmp_path / "base", hidden_size=64, head_dim=16, intermediate_size=128)
     how = {"model": base, "quantization_config": quantization, "reward_mode": "combined"}
     trainer = make_trainer(tmp_path, peft_config=lora(), **how)
-    policy = make_trainer(tmp_path, peft_config=lora(), **how).model.train()
+    policy, reference = (make_trainer(tmp_path, peft_config=lora(), **how).model.train() for _ in range(2))
     assert any(type(weight).__name__ == "Params4bit" for weight in trainer.model.parameters())
+    for model in (trainer.model, policy):
+        nudge(model, seed=1, size=0.1)
     trainer.train()
     rows = make_rows()
     advantages = naive.advantages(rows, reward_mode="combined")
-    naive.loss(policy, policy, policy, tiny_tokenizer(), rows, advantages).backward()
+    naive.loss(policy, policy, reference, tiny_tokenizer(), rows, advantages).backward()
     torch.optim.SGD([w for w in policy.parameters() if w.requires_grad], lr=0.1).step()
+    assert logged(trainer, "kl")[0] > 0.01
     assert largest_gap(trained_weights(trainer.model), trained_weights(policy)) < 1e-5
+
+
+def test_adapter_weights_that_the_user_froze_stay_frozen(tmp_path):
+    model = get_peft_model(tiny_model(), lora())
+    for name, weight in model.named_parameters():
+        weight.requires_grad = "lora_B" in name
+    before = trained_weights(model)
+    assert weights_after(tmp_path, model=model).keys() == before.keys()
+
+
+def test_a_copy_of_the_trainers_model_keeps_its_own_weights(tmp_path):
+    trainer, ids = make_trainer(tmp_path, reward_mode="combined"), torch.tensor([[5, 6, 7]])
+    before = copy.deepcopy(trainer.model)
+    trainer.train()
+    assert torch.equal(before(ids).logits, tiny_model()(ids).logits)
+    assert not torch.equal(before(ids).logits, trainer.model(ids).logits)
+
+
+def test_a_named_reference_is_gone_before_the_first_update(tmp_path, monkeypatch):
+    loaded, alive, load = [], [], anchors.load_model
+
+    def watched_load(*args, **kwargs):
+        loaded.append(weakref.ref(model := load(*args, **kwargs)))
+        return model
+
+    class Look(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            alive.extend(model() is not None for model in loaded)
+
+    monkeypatch.setattr(anchors, "load_model", watched_load)
+    make_trainer(tmp_path, ref_model=save_tiny_model(tmp_path / "ref", seed=1), callbacks=[Look()]).train()
+    assert alive == [False]
+
+
+def test_a_reference_with_an_offloaded_head_gives_the_same_update(tmp_path):
+    folder = save_tiny_model(tmp_path / "ref", seed=1)
+    placement = {"device_map": {"model": "cpu", "lm_head": "disk"}, "offload_folder": tmp_path / "disk"}
+    offloaded = weights_after(tmp_path, ref_model=tiny_model().from_pretrained(folder, **placement))
+    assert largest_gap(offloaded, weights_after(tmp_path, ref_model=folder)) < 1e-7
+
+
+def test_an_adapter_remembers_the_pinned_revision_of_its_base(tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    make_trainer(
+        tmp_path / "out", model=base, peft_config=lora(), model_init_kwargs={"revision": "v7"}
+    ).save_model()
+    assert base_of(str(tmp_path / "out")) == (base, {"revision": "v7"})

@@ -1,0 +1,88 @@
+"""Set-ups that cannot work, or would work wrongly, refused before any weights load."""
+
+from pathlib import Path
+
+from peft import PeftConfig, PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import BitsAndBytesConfig
+from transformers.integrations import get_available_reporting_integrations
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.models import Model, config_of, zero_stage
+
+
+def refuse_unworkable(
+    model: str | Model,
+    adapter: PeftConfig | None,
+    quantization: BitsAndBytesConfig | None,
+    ref_model: str | Model | None,
+    args: MartingaleConfig,
+) -> None:
+    _check_quantization(model, adapter, quantization, args)
+    _check_trainable(model, adapter)
+    _check_output_dir(model, adapter, Path(args.output_dir))
+    if ref_model is not None:
+        _check_reference(model, ref_model, args)
+    if missing := sorted(set(args.report_to) - set(get_available_reporting_integrations())):
+        raise MartingaleError(f"report_to names {', '.join(missing)}. Install that, or check the spelling.")
+
+
+def _check_quantization(
+    model: str | Model,
+    adapter: PeftConfig | None,
+    quantization: BitsAndBytesConfig | None,
+    args: MartingaleConfig,
+) -> None:
+    quantized = (
+        quantization is not None
+        or (args.model_init_kwargs or {}).get("quantization_config") is not None
+        or getattr(model, "is_quantized", False)
+    )
+    if quantized and adapter is None:
+        raise MartingaleError("quantized weights cannot be trained. Add LoRA (peft_config, or --use_peft).")
+    if quantized and zero_stage(args) == 3:
+        raise MartingaleError(
+            "ZeRO-3 does not shard quantized weights here. Use ZeRO-2 or plain DDP with the quantized model, "
+            "or ZeRO-3 with LoRA on bf16 weights."
+        )
+
+
+def _check_trainable(model: str | Model, adapter: PeftConfig | None) -> None:
+    if adapter and (adapter.is_prompt_learning or getattr(adapter, "trainable_token_indices", None)):
+        raise MartingaleError(
+            "prompt learning and trainable_token_indices are not supported. Use plain LoRA."
+        )
+    if isinstance(model, str):
+        return
+    is_wrapped = isinstance(model, PeftModel)
+    if not is_wrapped and any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        raise MartingaleError(
+            "this model holds an adapter but is no PeftModel, so its base cannot serve as the KL reference. "
+            "Pass the adapter's folder, or PeftModel.from_pretrained(base, folder, is_trainable=True)."
+        )
+    if (is_wrapped or adapter is None) and not any(weight.requires_grad for weight in model.parameters()):
+        raise MartingaleError(
+            "every weight is frozen. Load an adapter with is_trainable=True, pass a peft_config, "
+            "or call model.requires_grad_()."
+        )
+
+
+def _check_output_dir(model: str | Model, adapter: PeftConfig | None, output_dir: Path) -> None:
+    if isinstance(model, str) and Path(model).resolve() == output_dir.resolve():
+        raise MartingaleError(f"saving would overwrite the starting model in {model}. Set a new output_dir.")
+    # With both kinds in one folder, loaders would pick the adapter, however old.
+    other_kind = "adapter_config.json" if adapter is None else "config.json"
+    if (output_dir / other_kind).exists():
+        held = "an adapter" if adapter is None else "a whole model"
+        raise MartingaleError(f"{output_dir} already holds {held}. Set a new output_dir.")
+
+
+def _check_reference(model: str | Model, ref_model: str | Model, args: MartingaleConfig) -> None:
+    if args.beta == 0 or args.kl_reference == "start":
+        raise MartingaleError("ref_model would go unused. It needs beta > 0 and kl_reference='base'.")
+    ours, theirs = (config_of(m, args).get_text_config().vocab_size for m in (model, ref_model))
+    if ours != theirs:
+        raise MartingaleError(
+            f"ref_model has {theirs} tokens and the model {ours}. The reference must share its vocabulary."
+        )
