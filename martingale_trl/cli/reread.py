@@ -1,9 +1,8 @@
 """`martingale reread`: stored traces to new readings."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 
+from martingale_trl.cli.output import libraries_to_stderr
 from martingale_trl.cli.rollout import add_flag, add_reading_arguments, build_reader, print_score
 from martingale_trl.data.record_files import read_records
 from martingale_trl.hardware import keep_freed_memory
@@ -25,6 +24,6 @@ def run(args: argparse.Namespace) -> None:
     keep_freed_memory()
     records = read_records(args.records)
     read = add_second_prior if args.second_prior else reread
-    with redirect_stdout(sys.stderr):  # stdout is for the result alone
+    with libraries_to_stderr():
         records = read(records, args.output, readout=build_reader(args))
     print_score(records, args)

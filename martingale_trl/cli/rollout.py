@@ -3,13 +3,12 @@
 import argparse
 import json
 import logging
-import sys
-from contextlib import redirect_stdout
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from martingale_trl.cli.output import libraries_to_stderr, show
 from martingale_trl.data.questions import read_questions
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
@@ -54,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     keep_freed_memory()
-    with redirect_stdout(sys.stderr):  # DeepSpeed, which PEFT imports if it can, logs to stdout
+    with libraries_to_stderr():
         records = _rollout(args)
     print_score(records, args)
 
@@ -116,7 +115,7 @@ def print_score(records: list[Record], args: argparse.Namespace) -> None:
     score = score_sample(sample_from_records(records), strict=False)
     for warning in score.warnings:
         logger.warning(warning)
-    print(json.dumps(score.to_dict()) if args.json else score_table({Path(args.output).name: score}))
+    show(args, score_table({Path(args.output).name: score}), score.to_dict())
 
 
 def _add_model_flags(group: Any, prefix: str) -> None:

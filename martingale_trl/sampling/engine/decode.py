@@ -54,7 +54,7 @@ def decode(
 
 
 def _take(waiting: list[Row], room: int) -> list[Row]:
-    """Up to `room` rows, leaving the samples of one prompt together where that still takes some."""
+    """Up to `room` rows, keeping the samples of one prompt together unless they alone overflow it."""
     count = min(room, len(waiting))
     while 0 < count < len(waiting) and waiting[count - 1].prompt_ids == waiting[count].prompt_ids:
         count -= 1
