@@ -18,6 +18,15 @@ MODELS = {
     "llama": {"model_type": "llama", "tied": True},
     "sliding window": {"model_type": "mistral", "sliding_window": 12},
     "learned positions": {"model_type": "gpt2"},
+    "recurrent layers": {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 32,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
 }
 # With these as end tokens, a random model's replies end at very different lengths.
 END_IDS = list(range(2, 14))
