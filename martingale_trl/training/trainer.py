@@ -208,9 +208,10 @@ class MartingaleTrainer(SFTTrainer):
         return Trainer.evaluate(self, *args, **kwargs)  # SFTTrainer's would look for SFT labels.
 
     def get_eval_dataloader(self, eval_dataset: str | Rollouts | None = None) -> DataLoader:
-        if isinstance(eval_dataset, str):
-            eval_dataset = cast(Mapping, self.eval_dataset)[eval_dataset]
-        schedules = self._eval_schedules(self.eval_dataset if eval_dataset is None else eval_dataset)
+        rows = (
+            cast(Mapping, self.eval_dataset)[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        )
+        schedules = self._eval_schedules(self.eval_dataset if rows is None else rows)
         if len(schedules) != 1:
             raise MartingaleError("evaluation needs an eval_dataset.")
         self._anchors.request(schedules[0])
