@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,8 +22,13 @@ _COMMANDS = {
 }
 
 
+def _with_underscores(word: str) -> str:
+    """Like TRL's parser, take --top-p for --top_p."""
+    return re.sub(r"(?<=^--)[a-z][\w-]*(?==|$)", lambda flag: flag[0].replace("-", "_"), word)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
+    argv = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
     parser = argparse.ArgumentParser(
         prog="martingale", description="Measure and train away belief entrenchment in language models."
     )

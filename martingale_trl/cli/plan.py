@@ -9,9 +9,7 @@ from martingale_trl.cli.output import libraries_to_stderr, show
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file for recipes/martingale.py")
     parser.add_argument("--gpus", metavar="N", type=int, required=True, help="over all nodes")
-    parser.add_argument(
-        "--gpu-memory", "--gpu_memory", metavar="GIB", type=float, required=True, help="of each GPU"
-    )
+    parser.add_argument("--gpu_memory", metavar="GIB", type=float, required=True, help="of each GPU")
     parser.add_argument(
         "--strategy",
         choices=["ddp", "zero2", "zero3", "zero3_offload"],

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="a run folder, or a file of beliefs")
     parser.add_argument("after", metavar="AFTER", nargs="?", help="a second file, to compare with the first")
     parser.add_argument(
-        "--output",
+        "--output_dir",
         metavar="FOLDER",
         type=Path,
         default=Path("report"),
@@ -28,5 +28,5 @@ def run(args: Namespace) -> None:
     if args.after is None and (folder.before.is_file() or folder.after.is_file()):
         sources = [str(folder.before), str(folder.after)]
         curves = read_curves(folder.trainer_state) if folder.trainer_state.is_file() else None
-    report = write_report(args.output, *map(read_records, sources), curves=curves, sources=sources)
+    report = write_report(args.output_dir, *map(read_records, sources), curves=curves, sources=sources)
     show(args, f"Verdict: {report.verdict}. {report.explanation}\nWrote {report.page}", report.to_dict())

@@ -3,7 +3,7 @@
 import argparse
 
 from martingale_trl.cli.output import libraries_to_stderr
-from martingale_trl.cli.rollout import add_flag, add_reading_arguments, build_reader, print_score
+from martingale_trl.cli.sampling_flags import add_reading_arguments, build_reader, print_score
 from martingale_trl.data.record_files import read_records
 from martingale_trl.hardware import keep_freed_memory
 from martingale_trl.sampling.rollout import add_second_prior, reread
@@ -11,9 +11,8 @@ from martingale_trl.sampling.rollout import add_second_prior, reread
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("records", help="a file of traces, such as `martingale rollout` writes")
-    add_flag(
-        parser,
-        "second_prior",
+    parser.add_argument(
+        "--second_prior",
         action="store_true",
         help="keep the beliefs, and add this read-out's view of each prior, for the noise-corrected slope",
     )

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--split", help="which split of a data set to read")
     parser.add_argument("--by", metavar="COLUMN", help="give a score for each value of this column")
     parser.add_argument(
-        "--plain-t-test",
+        "--plain_t_test",
         action="store_true",
         help="take all pairs as independent, as the paper does, instead of clustering by question",
     )

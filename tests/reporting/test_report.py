@@ -40,7 +40,7 @@ def run_folder(tmp_path):
 
 
 def test_a_run_folder_gives_one_self_contained_page(run_folder, tmp_path, capsys):
-    main(["report", str(run_folder.path), "--output", str(tmp_path / "out"), "--json"])
+    main(["report", str(run_folder.path), "--output_dir", str(tmp_path / "out"), "--json"])
     report = json.loads(capsys.readouterr().out)
     page = Page(report["page"])
     assert page.text.index("Verdict: improved") < page.text.index("Martingale Score")
@@ -53,7 +53,7 @@ def test_a_run_folder_gives_one_self_contained_page(run_folder, tmp_path, capsys
 def test_a_run_folder_without_its_second_half_is_an_error(run_folder, tmp_path, capsys):
     run_folder.after.unlink()
     with pytest.raises(SystemExit):
-        main(["report", str(run_folder.path), "--output", str(tmp_path / "out")])
+        main(["report", str(run_folder.path), "--output_dir", str(tmp_path / "out")])
     assert "after.jsonl" in capsys.readouterr().err
 
 
