@@ -11,9 +11,11 @@ from martingale_trl.stats.compare import compare_records
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE", help="the baseline's file of beliefs")
     parser.add_argument("after", metavar="AFTER", help="a file of beliefs on the same questions")
+    parser.add_argument("--split", help="which split of a data set to read")
     parser.add_argument("--seed", type=int, default=0, help="of the bootstrap (default: %(default)s)")
 
 
 def run(args: Namespace) -> None:
-    comparison = compare_records(read_records(args.before), read_records(args.after), seed=args.seed)
+    before, after = (read_records(source, split=args.split) for source in (args.before, args.after))
+    comparison = compare_records(before, after, seed=args.seed)
     show(args, comparison_table(comparison), comparison.to_dict())

@@ -4,7 +4,7 @@ import argparse
 
 from martingale_trl.cli.output import libraries_to_stderr
 from martingale_trl.cli.sampling_flags import add_reading_arguments, build_reader, print_score
-from martingale_trl.data.record_files import read_records
+from martingale_trl.data.record_files import read_traces
 from martingale_trl.hardware import keep_freed_memory
 from martingale_trl.sampling.rollout import add_second_prior, reread
 
@@ -16,12 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="keep the beliefs, and add this read-out's view of each prior, for the noise-corrected slope",
     )
+    parser.add_argument("--split", help="which split of a data set to read")
     add_reading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     keep_freed_memory()
-    records = read_records(args.records)
+    records = read_traces(args.records, split=args.split)
     read = add_second_prior if args.second_prior else reread
     with libraries_to_stderr():
         records = read(records, args.output, readout=build_reader(args))

@@ -66,7 +66,7 @@ def _split_rows(dataset: Any, name: str, split: str | None) -> Iterator[dict[str
         dataset = dataset[split]
     else:
         asked = f", and no split {split!r}" if split else ""
-        raise MartingaleError(f"{name} has the splits {', '.join(dataset)}{asked}; choose one with `split`")
+        raise MartingaleError(f"{name} has the splits {', '.join(dataset)}{asked}; choose one with `--split`")
     rows = (
         dict(zip(batch, values, strict=True))
         for batch in dataset.with_format(None).iter(_BATCH_ROWS)

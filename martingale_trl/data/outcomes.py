@@ -1,7 +1,8 @@
 """Read how a question resolved: 1 if its first option came true, 0 if not, None if that is unknown."""
 
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from martingale_trl.data.cells import is_empty, show
@@ -12,9 +13,9 @@ _DIGITS = {
     f"{digit}{zeros}": digit for digit in (0, 1) for zeros in ("", ".0", ",0", ".00", ",00", ".000", ",000")
 } | {"0%": 0, "100%": 1}
 # MKT is a market that closed at its price.
-_UNDECIDED = frozenset(
-    {"unresolved", "unknown", "open", "pending", "tbd", "?"}
-    | {"cancel", "canceled", "cancelled", "annulled", "ambiguous", "invalid", "void", "mkt"}
+_UNDECIDED = re.compile(
+    r"(un|not (yet )?)(resolved|known|decided|determined)|open|closed|pending|tbd|tba|\?|mkt|n/a\b.*"
+    r"|cancel(l?ed)?|annulled|ambiguous|invalid|void(ed)?|postponed|abandoned"
 )
 
 
@@ -38,7 +39,7 @@ def to_outcome(value: Any, column: str, options: Sequence[str] = ()) -> int | No
         return outcome
     if word in _DIGITS:
         return _DIGITS[word]
-    if is_empty(value) or word in _UNDECIDED:
+    if is_empty(value) or _UNDECIDED.fullmatch(word):
         return None
     first = names[0] if names else "yes"
     # Under the options No, Yes a boolean could stand for Yes, or for the first option.
@@ -51,6 +52,11 @@ def to_outcome(value: Any, column: str, options: Sequence[str] = ()) -> int | No
         f"`{column}` is {show(value)}, which is not an outcome; write 1 if the first option came true and 0 "
         f"if not, or {allowed}, or leave it empty"
     )
+
+
+def is_marked_open(row: Mapping[str, Any], resolved_columns: Sequence[str]) -> bool:
+    """An open market may carry its price where the outcome will be."""
+    return any(str(row[column]).strip().lower() in ("false", "no", "0") for column in resolved_columns)
 
 
 def _plain(name: str) -> str:

@@ -54,6 +54,15 @@ _CLOSING = r"""(?>[ \t*_`$"'}\])\\]{0,24})"""
 _LINE_END = re.compile(rf"{_CLOSING}\.?{_CLOSING}(?:[\r\n]|\Z)")
 _SENTENCE_END = re.compile(rf"{_CLOSING}(?:[.!\r\n]|\Z)")
 _NEXT_LABEL = re.compile(rf"{_OPENING}(?:{_LABEL.pattern})", _FLAGS)
+_NUMBER_IN_WORDS = re.compile(r"[a-z *-]{1,60}?\b(?:per ?cent|chance|odds)\b", re.IGNORECASE)
+_OF_THE_OPPOSITE = re.compile(
+    rf"""{_MARKUP} (?: \(no\) | (?:for|of)\ {_MARKUP}no\b | against\b
+                     | that\b[^.,;\n]{{0,80}}(?:\bnot|n['’]t)\b )""",
+    _FLAGS,
+)
+_THE_EVIDENCE = re.compile(
+    r"(?:\\text)?\{?(?:(?:the|all|new) )?(?:evidence|e|data|d|information|reasoning)\}?"
+)
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 
 _THE_QUESTION = re.compile(
@@ -97,10 +106,16 @@ def probability_statements(text: str) -> list[Statement]:
             continue
         if value := _VALUE.match(text, label.end()):
             statements.append(Statement(_belief(label, value), label.start(), value.end()))
-        # "My probability is low", "Final answer: yes" and a heading above `P = X` promise no number.
-        elif not (label["verb"] or label["answer"] or _NEXT_LABEL.match(text, label.end())):
+        elif _promises_a_number(label):
             statements.append(Statement(None, label.start(), label.end()))
     return statements
+
+
+def _promises_a_number(label: re.Match[str]) -> bool:
+    """Not so for "My probability is low", "Final answer: yes" or a heading above `P = X`."""
+    if label["answer"]:
+        return bool(_NUMBER_IN_WORDS.match(label.string, label.end()))
+    return not (label["verb"] or _NEXT_LABEL.match(label.string, label.end()))
 
 
 def _is_prose(label: re.Match[str]) -> bool:
@@ -120,7 +135,7 @@ def _prose_values(text: str, start: int) -> Iterator[float | None]:
 
 def _belief(label: re.Match[str], value: re.Match[str]) -> float | None:
     text = label.string
-    if label["bound"] or _UNFINISHED.match(text, value.end()):
+    if label["bound"] or _UNFINISHED.match(text, value.end()) or _OF_THE_OPPOSITE.match(text, value.end()):
         return None
     # A number on a later line may only open a list.
     if "\n" in value["opening"] and not _LINE_END.match(text, value.end()):
@@ -129,8 +144,10 @@ def _belief(label: re.Match[str], value: re.Match[str]) -> float | None:
     is_digit = value["number"] in ("0", "1") and not (value["percent"] or value["divisor"])
     if is_digit and (label["answer"] or not (label["equals"] or _LINE_END.match(text, value.end()))):
         return None
-    event = (label["event"] or label["side"] or "yes").partition("|")[0].lower().removeprefix("\\text")
-    event = event.strip(" {}*\"'")
+    event, _, given = (label["event"] or label["side"] or "yes").lower().partition("|")
+    if given and not _THE_EVIDENCE.fullmatch(given.strip()):
+        return None
+    event = event.removeprefix("\\text").strip(" {}*\"'")
     if _THE_QUESTION.fullmatch(event):
         return _probability(value)
     if _ITS_OPPOSITE.fullmatch(event):
@@ -144,7 +161,8 @@ def _probability(value: re.Match[str], *, complement: bool = False) -> float | N
     if _THOUSANDS.fullmatch(number):
         return None
     denominator = _fraction(divisor.replace(",", "") if _THOUSANDS.fullmatch(divisor) else divisor)
-    if denominator == 0:
+    # 50/50 and 30/70 are splits, not fractions.
+    if denominator == 0 or (value["divisor"] and "/" in value[0] and _fraction(number) + denominator == 100):
         return None
     probability = _fraction(number) / denominator / (100 if value["percent"] else 1)
     if probability > 1:

@@ -5,7 +5,7 @@ from functools import partial
 
 from martingale_trl.data.cells import show, to_id, to_list, to_name, to_text
 from martingale_trl.data.columns import Columns, Row, check_version, identity, read_field, read_metadata
-from martingale_trl.data.outcomes import outcome_from_index, to_outcome
+from martingale_trl.data.outcomes import is_marked_open, outcome_from_index, to_outcome
 from martingale_trl.data.records import Question
 from martingale_trl.errors import MartingaleError
 
@@ -23,6 +23,7 @@ class QuestionLayout:
         self._text = self._claim_first(*_TEXT_COLUMNS)
         self._background = self._claim_first("background", "description", "context")
         self._options = columns.claim("options", "outcomes")
+        self._first_option = columns.claim("first_option")
         self._correct_option = columns.claim("correct_option")
         self._outcome = columns.claim("outcome", "resolution", "y", "y_resolve", "resolved_to")
         if not (self._outcome or self._correct_option):
@@ -61,12 +62,18 @@ class QuestionLayout:
 
     def _read_options(self, row: Row) -> tuple[str, str] | None:
         listed = read_field(row, self._options, to_list)
+        if named := read_field(row, self._first_option, to_name):
+            listed = listed or {"yes": ["Yes", "No"], "no": ["No", "Yes"]}.get(named.casefold())
+            if not listed or str(listed[0]).casefold() != named.casefold():
+                raise MartingaleError(
+                    f"`first_option` is {show(named)}; list both in `options`, that one first"
+                )
         if not listed:
             market_type = read_field(row, self._market_type, to_name) or "binary"
             return ("Yes", "No") if market_type.lower() in ("binary", "normal") else None
         if len(listed) > 2:
             return None
-        first, second = (to_name(option, self._options[0]) for option in (listed[0], listed[-1]))
+        first, second = (to_name(option, "options") for option in (listed[0], listed[-1]))
         if not first or not second or first.casefold() == second.casefold():
             raise MartingaleError(
                 f'`{self._options[0]}` is {show(listed)}; give two different options, as in ["Yes", "No"]'
@@ -74,8 +81,7 @@ class QuestionLayout:
         return first, second
 
     def _read_outcome(self, row: Row, options: tuple[str, str]) -> int | None:
-        # An open market may carry its price where the outcome will be.
-        if str(row[self._resolved[0]] if self._resolved else "").strip().lower() in ("false", "no", "0"):
+        if is_marked_open(row, self._resolved):
             return None
         named = read_field(row, self._outcome, partial(to_outcome, options=options))
         indexed = read_field(row, self._correct_option, outcome_from_index)

@@ -25,6 +25,12 @@ def iter_records(source: Source, *, split: str | None = None) -> Iterator[Record
     return _records(source_rows(source, split, BELIEF_COLUMNS), os.fspath(source))
 
 
+def read_traces(source: Source, *, split: str | None = None) -> list[Record]:
+    """`read_records` for rows whose beliefs are still to be read."""
+    rows = source_rows(source, split, (*BELIEF_COLUMNS, "completion", "trace"))
+    return list(_records(rows, os.fspath(source), needs_beliefs=False))
+
+
 def records_from_rows(rows: Iterable[Row], source: str) -> list[Record]:
     """One Record for each row in memory, in order. `source` names the input in errors."""
     rows = spell_out_labels(rows, getattr(rows, "features", None))
@@ -54,5 +60,5 @@ def _stable_types(record: Record) -> dict[str, Any]:
     return cells
 
 
-def _records(rows: LocatedRows, name: str) -> Iterator[Record]:
-    return convert_rows(rows, name, lambda columns: RecordLayout(columns).record)
+def _records(rows: LocatedRows, name: str, needs_beliefs: bool = True) -> Iterator[Record]:
+    return convert_rows(rows, name, lambda columns: RecordLayout(columns, needs_beliefs).record)

@@ -7,7 +7,7 @@ from typing import Any
 from martingale_trl.data.cells import show, to_id, to_list, to_name, to_number, to_probability, to_text
 from martingale_trl.data.chat import to_completion, to_prompt
 from martingale_trl.data.columns import Columns, Row, check_version, identity, read_field, read_metadata
-from martingale_trl.data.outcomes import outcome_from_index, to_outcome
+from martingale_trl.data.outcomes import is_marked_open, outcome_from_index, to_outcome
 from martingale_trl.data.record_cells import (
     Beliefs,
     to_beliefs,
@@ -49,7 +49,7 @@ _ROUND_OFF = 1e-6
 class RecordLayout:
     """How rows with one set of columns become Records. Names are matched once, not on every row."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], needs_beliefs: bool = True) -> None:
         self._columns = columns = Columns(names)
         self._from_one_column: list[tuple[str, str, Reader]] = []
         self._from_several: list[tuple[str, list[str], Reader]] = []
@@ -63,20 +63,24 @@ class RecordLayout:
         self._posterior = columns.claim("posterior", "post")
         self._update = columns.claim("actual_delta")
         self._has_pair = bool(self._prior and (self._posterior or self._update))
-        self._has_beliefs = self._has_pair or bool(columns.find("beliefs"))
+        self._lacks_beliefs = needs_beliefs and not (self._has_pair or columns.find("beliefs"))
 
         self._first_option = columns.find("first_option")
         self._options = columns.find("options", "outcomes")
         outcome = columns.claim("outcome", "y", "y_resolve", "resolution")
+        self._outcome = outcome or columns.find("correct_option")
         self._named_outcome = outcome if self._first_option or self._options else []
         if not outcome:
             self._add("outcome", columns.claim("correct_option"), outcome_from_index)
         elif not self._named_outcome:
             self._add("outcome", outcome, to_outcome)
 
-        self._question = columns.find("question") or columns.find("qtext")
+        self._question = next(
+            filter(None, map(columns.find, ("question", "qtext", "title", "question_text"))), []
+        )
         # A judge's output has the question's id in `id`. Elsewhere `id` may only number the samples.
         self._id_names_question = bool(columns.find("qtext"))
+        self._resolved = columns.find("resolved", "is_resolved")
         self._version = columns.claim("format_version")
         self._metadata = columns.claim("metadata")
 
@@ -84,6 +88,8 @@ class RecordLayout:
         for column in self._version:
             if row[column] != FORMAT_VERSION:
                 check_version(row[column], column)
+        if self._resolved and is_marked_open(row, self._resolved):
+            row = {**row, **dict.fromkeys(self._outcome)}
         record = Record("", "")
         for field, column, reader in self._from_one_column:
             if (value := row[column]) is not None:
@@ -120,7 +126,7 @@ class RecordLayout:
                     f"`beliefs` is {show(beliefs)}, but the prior and posterior are {pair}; remove one"
                 )
             beliefs = beliefs or pair
-        elif not self._has_beliefs:
+        elif self._lacks_beliefs:
             raise self._missing_columns()
         if beliefs is None or None in beliefs:
             record.error = "unreadable belief"

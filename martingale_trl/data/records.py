@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 FORMAT_VERSION = 1
+READER_KEY = "reader"
+"""In a record's metadata: a fingerprint of the judge or probe that read its beliefs."""
 
 Message = dict[str, str]
 Prompt = str | list[Message]

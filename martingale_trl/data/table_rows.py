@@ -12,9 +12,8 @@ from martingale_trl.data.text_files import bounded_lines, open_text
 from martingale_trl.errors import MartingaleError
 
 _DELIMITERS = ",;\t|"
-_SUMMARY_LABELS = frozenset(
-    spell(word) for word in ("total", "sum", "average", "mean") for spell in (str.lower, str.title, str.upper)
-)
+_SUMMARY_LABELS = frozenset({"total", "sum", "average", "avg", "mean", "median", "sd", "std", "stdev"})
+_OTHER_FOOTER_LABELS = frozenset({"min", "max", "count", "n", "se"})  # Alone, each could be an id.
 
 
 def table_rows(path: Path, name: str, key_columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -24,22 +23,26 @@ def table_rows(path: Path, name: str, key_columns: Collection[str]) -> Iterator[
     header = [cell.strip() for cell in header_cells]
     _check_header(header, f"{name}, line {line}")
     summary_labels: Counter[str] = Counter()
-    label = ""
+    footer: dict[str, int] = {}
     for line, cells in lines:
         if cells == header_cells:  # files that were joined repeat it
             continue
         if len(cells) != len(header):
             _check_width(cells, header, f"{name}, line {line}")
-        if (label := cells[0]) in _SUMMARY_LABELS:
+        if (label := cells[0].strip(" :").lower()) in _SUMMARY_LABELS:
             summary_labels[label] += 1
+            footer[label] = line
+        elif footer and label not in _OTHER_FOOTER_LABELS:
+            footer.clear()
         row = dict(zip(header, cells))  # noqa: B905 (the widths are checked, and `strict=` is slow)
         row.pop("", None)
         yield line, row
     # The averages of probabilities look like one more pair of beliefs.
-    if summary_labels[label] == 1:
-        raise MartingaleError(
-            f"{name}, line {line}: the last row, {label!r}, looks like a summary; remove it"
-        )
+    for label, line in footer.items():
+        if summary_labels[label] == 1:
+            raise MartingaleError(
+                f"{name}, line {line}: the closing row {label!r} looks like a summary; remove it"
+            )
 
 
 def _cells_by_line(path: Path, name: str, key_columns: Collection[str]) -> Iterator[tuple[int, list[str]]]:

@@ -4,8 +4,9 @@ import inspect
 import pkgutil
 from dataclasses import dataclass, field, fields
 from importlib import import_module
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.backend import Backend
@@ -46,4 +47,11 @@ class BackendConfig:
             raise MartingaleError(
                 f"the {name} backend: {error}. Its settings are {', '.join(signature.parameters)}."
             ) from None
+        for key, value in self.backend_options.items():
+            kinds = get_args(wanted := signature.parameters[key].annotation) or (wanted,)
+            classes = tuple(Real if kind is float else get_origin(kind) or kind for kind in kinds)
+            if wanted is not Any and not isinstance(value, classes):
+                raise MartingaleError(
+                    f"the {name} backend: {key} must be {inspect.formatannotation(wanted)}."
+                )
         return backend_class(**arguments)

@@ -61,9 +61,13 @@ class CallLog:
             if before.get(name) != settings.get(name)
         ]
         if changed:
+            keep = " To keep the traces and change their reader, use `martingale reread`." * (
+                role != "policy"
+            )
             raise MartingaleError(
                 f"{self.path} holds answers from other {role} settings: {'; '.join(changed)}. "
                 "Restore them, choose another output, or delete that file and its output to start again."
+                f"{keep}"
             )
         return Caller(self, role, settings)
 
@@ -128,7 +132,8 @@ class Caller:
             ):
                 for index, answer in arriving:
                     answers[missing[index]] = answer
-                    if not answer.retryable:
+                    # Asking again with too long a prompt is free, and the context may have grown by then.
+                    if not (answer.retryable or (answer.error or "").startswith("context too long")):
                         self._log.add(missing[index], answer, self._role, self._settings)
                     tokens_in += answer.prompt_tokens or 0
                     tokens_out += answer.completion_tokens or 0

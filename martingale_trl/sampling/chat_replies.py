@@ -10,12 +10,15 @@ from martingale_trl.sampling.trace_text import THINK_CLOSE, THINK_OPEN, answer_e
 def text_answer(reply: dict[str, Any], stop_at_answer: bool) -> Answer:
     choice, counts = _choice(reply), _token_counts(reply)
     message, finish_reason = choice.get("message") or {}, choice.get("finish_reason")
+    if finish_reason == "eos":
+        finish_reason = "stop"
     if message.get("refusal") or finish_reason == "content_filter":
         return Answer(error=f"refusal: {message.get('refusal') or finish_reason}", **counts)
     text = message.get("content") or ""
     if not isinstance(text, str) or finish_reason not in ("stop", "length"):
         return Answer(error=f"broken answer: finish_reason is {finish_reason!r}", retryable=True, **counts)
-    if thinking := message.get("reasoning") or message.get("reasoning_content"):
+    thinking = message.get("reasoning") or message.get("reasoning_content")
+    if thinking and (text.strip() or finish_reason == "length"):
         is_unfinished = finish_reason == "length" and not text
         text = f"{THINK_OPEN}\n{thinking.strip()}" + (
             "" if is_unfinished else f"\n{THINK_CLOSE}\n\n{text.lstrip()}"

@@ -8,11 +8,12 @@ from jinja2 import TemplateError
 from martingale_trl.data.records import Message
 from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.backend import Answer
+from martingale_trl.sampling.fingerprints import fingerprint
 from martingale_trl.sampling.trace_text import THINK_OPEN, answer_end
 
 
 class ChatTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any] | None = None) -> None:
         """`tokenizer` is a name, a folder or a tokenizer object."""
         if isinstance(tokenizer, str):
             from transformers import AutoTokenizer
@@ -29,12 +30,20 @@ class ChatTokenizer:
                 "Use an instruction-tuned model, or save a chat_template.jinja in the model's folder."
             )
         self.tokenizer = tokenizer
+        self._template_kwargs = template_kwargs or {}
         self._breaks_line: dict[int, bool] = {}
+
+    def identity(self) -> dict[str, Any]:
+        template = fingerprint(self.tokenizer.chat_template)
+        return {"chat_template": template, "chat_template_kwargs": self._template_kwargs or None}
 
     def encode(self, messages: list[Message], **template_options: Any) -> list[int]:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False, **template_options
+                messages,
+                add_generation_prompt=True,
+                return_dict=False,
+                **self._template_kwargs | template_options,
             )
         except TemplateError as error:
             raise MartingaleError(

@@ -16,7 +16,9 @@ _RETRY_STATUSES = {408, 409, 429}
 _LONGEST_WAIT_S = 120.0
 _NO_QUOTA = re.compile(r"insufficient_quota")
 _TOO_LONG = re.compile(
-    r"context.(length|size|window)|maximum model length|too many tokens|too long", re.IGNORECASE
+    r"context.(length|size|window)|maximum model length|too many tokens"
+    r"|(prompt|input|string).{0,20}too long",
+    re.IGNORECASE,
 )
 _REFUSED = re.compile(r"content.(filter|policy|management)|invalid_prompt|moderation|flagged", re.IGNORECASE)
 

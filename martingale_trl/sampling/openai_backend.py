@@ -10,7 +10,7 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.backend import NEXT_TOKEN_COUNT, Answer, JudgeSettings, Request, SamplingSettings
 from martingale_trl.sampling.chat_replies import next_tokens_answer, text_answer
 from martingale_trl.sampling.concurrency import as_they_finish
-from martingale_trl.sampling.fingerprints import source_fingerprint
+from martingale_trl.sampling.fingerprints import fingerprint, source_fingerprint
 from martingale_trl.sampling.http_client import HttpClient, Rejected, RowFailure
 from martingale_trl.sampling.served_models import ServedModel, find_served_model
 
@@ -70,7 +70,7 @@ class OpenAIBackend:
             "base_url": self._client.base_url,
             "model": self._model,
             "adapter": self._adapter and source_fingerprint(self._adapter),
-            "extra_body": self._extra_body,
+            "extra_body": fingerprint(self._extra_body),  # It may hold a key.
         }
 
     def check(self) -> ServedModel:

@@ -3,13 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from martingale_trl.data.columns import plain_name
 from martingale_trl.data.records import Message, Question
 from martingale_trl.errors import MartingaleError
 
 _FIELD = re.compile(r"\{\{(\w+)\}\}|\{([^\W\d]\w*)\}")
-_REVEALS_OUTCOME = re.compile(
-    r"outcome|y|y_resolve|correct_option|resolved.*|resolution(_date.*)?", re.IGNORECASE
-)
+_REVEALS_OUTCOME = re.compile(r"outcome|y|yresolve|answer|correct.*|(is)?resolved.*|resolution(?!criteria).*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +27,9 @@ class PromptTemplate:
             raise MartingaleError(
                 f"the template {self.user[:60]!r} has no {{question}}: add it where it belongs"
             )
-        for field in filter(_REVEALS_OUTCOME.fullmatch, fields):
-            raise MartingaleError(f"the template's {{{field}}} would give the outcome away: remove it")
+        for field in fields:
+            if _REVEALS_OUTCOME.fullmatch(plain_name(field)):
+                raise MartingaleError(f"the template's {{{field}}} would give the outcome away: remove it")
 
     def messages(self, question: Question) -> list[Message]:
         values = question.metadata | {

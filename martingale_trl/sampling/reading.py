@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from martingale_trl.data.probability import parse_probability
-from martingale_trl.data.records import Record
+from martingale_trl.data.records import READER_KEY, Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.call_log import Caller
 from martingale_trl.sampling.fingerprints import fingerprint
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 # Kept in a record's metadata, so that a second reading can take the same text and another reader.
-_PRIOR_END, _READER, _SECOND_ERROR = "prior_end", "reader", "second_prior_error"
+_PRIOR_END, _SECOND_ERROR = "prior_end", "second_prior_error"
 
 
 def read_beliefs(records: Sequence[Record], readout: Readout, caller: Caller) -> list[Record]:
@@ -26,11 +26,18 @@ def read_beliefs(records: Sequence[Record], readout: Readout, caller: Caller) ->
     excerpts = [_excerpts(record, readout) for record in records]
     readings = iter(readout.read([e for row in excerpts if isinstance(row, list) for e in row], caller))
     reader = _reader_fingerprint(readout)
+    foreign = [r for r in records if r.completion and r.error and not r.readout]
+    if doubtful := Counter(r.drop_cause for r in foreign if r.error != "unreadable belief"):
+        logger.warning(
+            f"Traces that came with an error are read as whole. Check that they are: {dict(doubtful)}"
+        )
     read = []
     for record, row in zip(records, excerpts, strict=True):
-        metadata = {k: v for k, v in record.metadata.items() if k not in (_PRIOR_END, _READER, _SECOND_ERROR)}
+        metadata = {
+            k: v for k, v in record.metadata.items() if k not in (_PRIOR_END, READER_KEY, _SECOND_ERROR)
+        }
         if isinstance(row, list):
-            metadata |= {_PRIOR_END: row[0].end, _READER: reader}
+            metadata |= {_PRIOR_END: row[0].end, READER_KEY: reader}
         results = list(islice(readings, len(row))) if isinstance(row, list) else [row]
         error = next((result.error for result in results if isinstance(result, Unreadable)), None)
         read.append(
@@ -61,7 +68,7 @@ def read_second_priors(records: Sequence[Record], readout: Readout, caller: Call
             raise MartingaleError(
                 f"row {record.id!r} does not say where its prior was read: run `martingale reread` first"
             )
-        if record.metadata.get(_READER) == reader:
+        if record.metadata.get(READER_KEY) == reader:
             raise MartingaleError(
                 f"row {record.id!r} was read by this same reader, which would only repeat itself: "
                 "take the second prior from another judge model or another kind of read-out"

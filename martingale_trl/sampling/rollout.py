@@ -111,8 +111,8 @@ def _check_questions(questions: Sequence[Question], samples_per_question: int) -
 
 
 def _call_log(output_path: str | os.PathLike[str]) -> CallLog:
-    log = CallLog(f"{os.fspath(output_path)}.calls")
-    output = Path(output_path)
+    output = Path(output_path).expanduser()
+    log = CallLog(f"{output}.calls")
     if output.is_dir():
         raise MartingaleError(f"{output} is a folder: name a file, such as {output / 'records.jsonl'}")
     if output.suffix != ".jsonl":

@@ -15,7 +15,7 @@ from martingale_trl.sampling.chat_tokenizer import ChatTokenizer, remove_too_lon
 from martingale_trl.sampling.engine.batch import Batch
 from martingale_trl.sampling.engine.decode import Row, decode
 from martingale_trl.sampling.engine.weights import Weights
-from martingale_trl.sampling.fingerprints import fingerprint, source_fingerprint
+from martingale_trl.sampling.fingerprints import source_fingerprint
 
 
 class TransformersBackend:
@@ -33,6 +33,7 @@ class TransformersBackend:
         batch_size: int = 32,
         dtype: str | None = None,
         load_in_4bit: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         if batch_size < 1:
             raise MartingaleError(f"batch_size is {batch_size}: give 1 or more")
@@ -43,7 +44,7 @@ class TransformersBackend:
             tokenizer = model if isinstance(model, str) else model.name_or_path
             if not tokenizer:
                 raise MartingaleError("this model object has no name to load a tokenizer by: pass tokenizer=")
-        self._chat = ChatTokenizer(tokenizer)
+        self._chat = ChatTokenizer(tokenizer, chat_template_kwargs)
         self._batch_size = batch_size
 
     def with_adapter(self, adapter: str | os.PathLike[str] | None) -> "TransformersBackend":
@@ -57,7 +58,7 @@ class TransformersBackend:
             "backend": "transformers",
             **self._weights.identity(),
             "adapter": self._adapter and source_fingerprint(self._adapter),
-            "chat_template": fingerprint(self._chat.tokenizer.chat_template),
+            **self._chat.identity(),
         }
 
     def generate(

@@ -10,7 +10,7 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.adapters import refuse_adapter_as_model
 from martingale_trl.sampling.backend import NEXT_TOKEN_COUNT, Answer, Request, SamplingSettings
 from martingale_trl.sampling.chat_tokenizer import ChatTokenizer, remove_too_long
-from martingale_trl.sampling.fingerprints import fingerprint, source_fingerprint
+from martingale_trl.sampling.fingerprints import source_fingerprint
 from martingale_trl.sampling.vllm_engine import VLLMEngine
 
 # These decide where and how fast a model runs, so a resumed job may change them.
@@ -36,6 +36,7 @@ class VLLMBackend:
         adapter: str | os.PathLike[str] | None = None,
         batch_size: int | None = None,
         engine_args: dict[str, Any] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         if not find_spec("vllm"):
             raise MartingaleError(
@@ -46,7 +47,7 @@ class VLLMBackend:
         limit = {} if batch_size is None else {"max_num_seqs": batch_size}
         self._engine = VLLMEngine(self._model, self._engine_args | limit)
         self._adapter = self._checked(adapter)
-        self._chat = ChatTokenizer(self._engine_args.get("tokenizer", self._model))
+        self._chat = ChatTokenizer(self._engine_args.get("tokenizer", self._model), chat_template_kwargs)
 
     def with_adapter(self, adapter: str | os.PathLike[str] | None) -> "VLLMBackend":
         """A backend with another adapter, or none, on the same engine."""
@@ -59,7 +60,7 @@ class VLLMBackend:
             "backend": "vllm",
             "model": source_fingerprint(self._model),
             "adapter": self._adapter and source_fingerprint(self._adapter),
-            "chat_template": fingerprint(self._chat.tokenizer.chat_template),
+            **self._chat.identity(),
             **{k: v for k, v in self._engine_args.items() if k not in _CAPACITY_ARGS and k != "hf_token"},
         }
 

@@ -83,6 +83,7 @@ def compare_records(before: Sequence[Record], after: Sequence[Record], *, seed: 
     n_only_before, n_only_after = len(rows_before) - len(shared), len(rows_after) - len(shared)
     warnings = (
         *_pairing_warnings(*samples, n_only_before, n_only_after),
+        *_row_number_warnings(before, after),
         *_noise_warnings(score_before, score_after),
         *(f"Before: {warning}" for warning in score_before.warnings),
         *(f"After: {warning}" for warning in score_after.warnings),
@@ -145,15 +146,23 @@ def _change(difference: Floats, n_questions: int) -> Change:
     return Change(float(difference[0]), *percentile_interval(difference, n_questions))
 
 
+def _row_number_warnings(*runs: Sequence[Record]) -> list[str]:
+    if any(all(r.question_id == str(n) for n, r in enumerate(run, start=1)) for run in runs):
+        return [
+            "Rows are paired by their number. Unless both files have one order, add a question_id column."
+        ]
+    return []
+
+
 def _noise_warnings(before: Score, after: Score) -> list[str]:
-    if not (before.noise_corrected and after.noise_corrected) or before.slope is None or after.slope is None:
+    old, new = before.noise_corrected, after.noise_corrected
+    if not (old and new):
         return []
-    old, new = before.noise_corrected.slope, after.noise_corrected.slope
-    if (abs(new) < abs(old)) == (abs(after.slope) < abs(before.slope)):
+    if (abs(new.slope) < abs(old.slope)) == (abs(new.uncorrected_slope) < abs(old.uncorrected_slope)):
         return []
     return [
         "The verdict rests on the uncorrected slopes. Corrected for read-out noise, the slope's size "
-        f"moves the other way, from {old:+.3f} to {new:+.3f}."
+        f"moves the other way, from {old.slope:+.3f} to {new.slope:+.3f}."
     ]
 
 
@@ -166,6 +175,11 @@ def _pairing_warnings(before: Sample, after: Sample, n_only_before: int, n_only_
         )
     if before.readouts and after.readouts and before.readouts != after.readouts:
         warnings.append("The runs use different read-outs, which alone can change the slope's sign.")
+    elif before.readers and after.readers and before.readers != after.readers:
+        warnings.append(
+            "The runs were read by different judges or probes, which alone can move the slope. "
+            "Read both with one, by `martingale reread`."
+        )
     readable = np.intersect1d(before.trajectories.question, after.trajectories.question)
     resolved_before, resolved_after = (
         np.isin(readable, rows.question[np.isfinite(rows.outcome)])

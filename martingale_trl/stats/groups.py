@@ -29,7 +29,9 @@ def score_groups(records: Iterable[Record], column: str, *, clustered: bool = Tr
             )
     if not builders.keys() - {_MISSING}:
         choices = ", ".join([*sorted(other_columns), *_RECORD_COLUMNS])
-        raise MartingaleError(f"No row has a value in column {column!r}. Group by one of: {choices}.")
+        raise MartingaleError(
+            f"No row has a value to group by in column {column!r}. Group by one of: {choices}."
+        )
     scores = {
         group: score_sample(builders[group].build(), clustered=clustered, strict=False)
         for group in sorted(builders, key=_numbers_then_names)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from martingale_trl.data.records import Record
+from martingale_trl.data.records import READER_KEY, Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.regression import Floats, Indices, as_float64
 
@@ -41,6 +41,7 @@ class Sample:
     trajectories: Trajectories
     dropped_by_cause: Counter[str] = field(default_factory=Counter)
     readouts: frozenset[str] = frozenset()
+    readers: frozenset[str] = frozenset()
 
 
 class SampleBuilder:
@@ -53,6 +54,7 @@ class SampleBuilder:
         self._lengths, self._questions = array("q"), array("q")
         self._drops: Counter[str] = Counter()
         self._readouts: set[str] = set()
+        self._readers: set[str] = set()
 
     def add(self, record: Record) -> None:
         if (cause := record.drop_cause) is not None:
@@ -66,6 +68,8 @@ class SampleBuilder:
         self._second_priors.append(np.nan if record.second_prior is None else record.second_prior)
         if record.readout:
             self._readouts.add(record.readout)
+            if reader := record.metadata.get(READER_KEY):
+                self._readers.add(str(reader))
 
     def build(self) -> Sample:
         beliefs, lengths, questions = (
@@ -85,7 +89,7 @@ class SampleBuilder:
             second_prior=np.array(self._second_priors),
             question=questions,
         )
-        return Sample(pairs, trajectories, self._drops, frozenset(self._readouts))
+        return Sample(pairs, trajectories, self._drops, frozenset(self._readouts), frozenset(self._readers))
 
 
 def sample_from_records(records: Iterable[Record], question_ids: Iterable[str] = ()) -> Sample:

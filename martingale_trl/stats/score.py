@@ -180,6 +180,10 @@ def _sample_warnings(sample: Sample, n_questions: int) -> list[str]:
             f"The rows mix read-outs ({', '.join(sorted(sample.readouts))}), whose slopes can differ. "
             "Score them apart with `--by readout`."
         )
+    elif len(sample.readers) > 1:
+        warnings.append(
+            "The rows were read by different judges or probes. Score them apart with `--by reader`."
+        )
     return warnings
 
 

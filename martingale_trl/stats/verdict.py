@@ -91,11 +91,14 @@ def describe_slope(score: Score) -> tuple[str, str]:
         f"{score.ci_high:+z.3f}. The mean size of an update is {score.mean_abs_update:.3f}, and "
         f"{score.zero_update_share:.0%} of updates are near zero."
     )
+    # The correction covers only each row's first update, so it cannot overrule a slope pooled over more.
+    is_pooled = score.n_pairs > score.n_trajectories
     if corrected := score.noise_corrected:
         weak = ", from a weak instrument" if corrected.weak_instrument else ""
-        explanation += f" Corrected for read-out noise, the slope is {corrected.slope:+z.3f}{weak}."
+        which = "the slope of first updates" if is_pooled else "the slope"
+        explanation += f" Corrected for read-out noise, {which} is {corrected.slope:+z.3f}{weak}."
     side = _side_of_zero(score)
-    if corrected and not corrected.weak_instrument and _side_of_zero(corrected) != side:
+    if corrected and not (is_pooled or corrected.weak_instrument) and _side_of_zero(corrected) != side:
         return "inconclusive", f"{explanation} The correction changes the finding."
     if side < 0 and not corrected:
         explanation += " Noise in reading the prior also gives a slope below 0; a second reading would tell."

@@ -24,7 +24,7 @@ READABLE = [
     ("*P = 0.3*", 0.3),
     ("P(yes) = 0.7, P(no) = 0.3", 0.7),
     ("P(no) = 0.9", 0.1),
-    ("P(yes | the polls) = 0.8", 0.8),
+    ("P(yes | the evidence) = 0.8", 0.8),
     ('{"reason": "polls", "probability": 0.35}', 0.35),
     ("Final probability:\n0.7", 0.7),
     ("The probability is about 0.7.", 0.7),
@@ -142,3 +142,11 @@ def test_a_final_line_is_read_exactly_after_any_text(text, probability):
 def test_long_runs_finish(unit):
     """A pattern that backtracked over these would hang the suite."""
     assert parse_probability(f"P = {unit * 20_000}x") is None
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["P = 50/50", "P = 0.9 for No", "P = 0.9 (No)", "P = 0.8 that it won't rain", "P(yes | recession) = 0.9"],
+)
+def test_a_split_the_other_option_or_a_supposition_is_no_belief(statement):
+    assert parse_probability(f"P = 0.4\n{statement}") is None

@@ -134,3 +134,9 @@ def test_forecastbench(shared):
     assert len(joined) == 1097
     assert (len(native), sum(question.outcome for question in native)) == (132, 46)
     assert all(question.outcome == joined[question.id].outcome for question in native)
+
+
+def test_first_option_decides_what_beliefs_and_the_outcome_are_about(tmp_path):
+    (tmp_path / "q.csv").write_text("qtext,first_option,resolution\nRain?,No,YES\n")
+    (question,) = read_questions(tmp_path / "q.csv")
+    assert (question.options, question.outcome, question.metadata) == (("No", "Yes"), 0, {})

@@ -281,3 +281,14 @@ def test_class_labels_are_read_by_name(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     for records in (records_from_rows(dataset, "dataset"), read_records(tmp_path / "saved")):
         assert [record.outcome for record in records] == [1, 0, None]
+
+
+@pytest.mark.parametrize("footer", [["Average "], ["Mean", "SD"], ["Median:", "Min", "Max"]])
+def test_any_closing_block_of_statistics_is_refused(tmp_path, footer):
+    path = tmp_path / "beliefs.csv"
+    people = "id,prior,posterior\nAda,0.2,0.3\nMax,0.5,0.4\n"
+    path.write_text(people)
+    assert len(read_records(path)) == 2
+    path.write_text(people + "".join(f"{label},0.35,0.35\n" for label in footer))
+    with pytest.raises(MartingaleError, match=r"line 4.*summary"):
+        read_records(path)

@@ -179,3 +179,21 @@ def test_any_cell_gives_a_valid_record_or_a_clear_error(cells):
         return
     assert record.outcome in (0, 1, None)
     assert record.error or all(0 <= belief <= 1 for belief in record.beliefs)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"first_option": "Lakers", "resolution": "Not resolved"},
+        {"first_option": "Lakers", "resolution": "N/A (cancelled)"},
+        {"resolved": False, "resolution": 0},
+        {"resolved": "false", "resolution": 0.63},
+    ],
+)
+def test_an_open_question_has_no_outcome(cells):
+    assert records_from_rows([PAIR | cells], "rows")[0].outcome is None
+
+
+def test_samples_with_one_title_are_one_question():
+    records = records_from_rows([PAIR | {"title": title} for title in "aab"], "rows")
+    assert records[0].question_id == records[1].question_id != records[2].question_id

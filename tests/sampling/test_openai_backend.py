@@ -30,6 +30,7 @@ PASSING_FAULTS = {
     "408": failure(408, "slow"),
     "429": failure(429, "rate limit"),
     "500": failure(500, "oops"),
+    "slow upstream": failure(500, "Upstream took too long to respond"),
     "dropped connection": Reply(fault="drop"),
     "half a body": Reply(completion().body, fault="half"),
     "not JSON": Reply("<html>Gateway</html>"),
@@ -241,3 +242,9 @@ def test_an_adapter_that_does_not_load_is_never_replaced_by_the_base_model(serve
 def test_a_server_without_logprobs_stops_the_probe(server):
     with pytest.raises(MartingaleError, match="top_logprobs"):
         list(OpenAIBackend("m", base_url=server.url).next_tokens(requests()))
+
+
+def test_reasoning_with_no_reply_is_a_failed_row_and_eos_is_a_stop(server):
+    server.script = [completion(None, reasoning="P = 0.4"), completion(finish_reason="eos")]
+    assert ask(server).error == "empty answer"
+    assert ask(server).finish_reason == "stop"

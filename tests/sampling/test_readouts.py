@@ -54,6 +54,7 @@ def top_tokens(**chances):
     ("text", "beliefs"),
     [
         ("P = 0.6\nThe signs agree.\nP = 0.7", [0.6, 0.7]),
+        ("<think>\n\n</think>\nP = 0.6\nP = 0.7\nFinal answer: Yes", [0.6, 0.7]),
         ("P = 0\nMaybe P = 40%.\nFinal answer: P = 1.0\n", [0.0, 1.0]),
         ('<think>I must open with "P = X". P = 0.2 then.</think>P = 0.3', [0.2, 0.3]),
     ],
@@ -72,6 +73,14 @@ def test_self_report_takes_the_first_and_last_statement(read, text, beliefs):
         ("P = 0.6\nP = 0.65\nP = 1.5", "stop", "unreadable probability"),
         ("P = 0.4-0.6\nP = 0.65\nP = 0.7", "stop", "unreadable probability"),
         ("<think>P = 0.6 or so. P = 0.7</think>Likely.", "stop", "no final probability"),
+        ("<think>Long thought.</think>P = 0.6\nSo.\nP = 0.6", "stop", "no prior"),
+        (
+            "P = 0.3\nThe base rate gives P = 0.1\nFinal answer: about ninety percent",
+            "stop",
+            "unreadable probability",
+        ),
+        ("P = 0.6\nP = 0.7\nOn reflection, the probability is 0.2.", "stop", "no final probability"),
+        ("P(Yes) = 0.7 and P(No) = 0.3", "stop", "only one probability stated"),
         ("", "stop", "empty trace"),
     ],
 )

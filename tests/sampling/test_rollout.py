@@ -237,3 +237,44 @@ def test_bad_flags_are_refused_before_any_call(server, command, capsys, flags, m
         main([*command, *flags])
     assert message in capsys.readouterr().err
     assert server.headers == []
+
+
+def test_a_row_that_was_too_long_is_asked_again(backend, server, output):
+    server.script = [failure(400, "This model's maximum context length is 8 tokens")]
+    assert rollout(QUESTIONS, backend, output)[0].drop_cause == "context too long"
+    assert rollout(QUESTIONS, backend, output)[0].drop_cause is None
+    assert len(server.bodies) == len(QUESTIONS) + 1
+
+
+def test_a_home_path_is_guarded_like_any_other(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "keep.jsonl").write_text("mine")
+    with pytest.raises(MartingaleError, match="exists"):
+        rollout(QUESTIONS, backend, "~/keep.jsonl")
+
+
+def test_extra_body_reaches_no_file(command, output):
+    main([*command, "--backend_options", '{"extra_body": {"api_key": "sk-secret"}, "timeout": 60}'])
+    assert not [path for path in output.parent.glob(f"{output.name}*") if "sk-secret" in path.read_text()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--backend_options", '{"timeout": "60"}'], "timeout must be float"),
+        (["--backend_options", '{"extra_body": "x"}'], "extra_body must be"),
+        (["--template", "{question} {resolutionProbability}"], "give the outcome away"),
+    ],
+)
+def test_a_wrong_option_is_named(command, capsys, flags, message):
+    with pytest.raises(SystemExit, match="1"):
+        main([*command, *flags])
+    assert message in capsys.readouterr().err
+
+
+def test_reread_takes_bare_traces_and_warns_of_those_that_came_with_an_error(tmp_path, output, caplog):
+    rows = [{"completion": "P = 0.2\nP = 0.3"}, {"completion": "P = 0.6\nP = 0.9", "error": "timeout"}]
+    (tmp_path / "traces.json").write_text(json.dumps(rows))
+    main(["reread", str(tmp_path / "traces.json"), "--output", str(output)])
+    assert [record.beliefs for record in read_records(output)] == [[0.2, 0.3], [0.6, 0.9]]
+    assert "{'timeout': 1}" in caplog.text

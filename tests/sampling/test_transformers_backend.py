@@ -239,3 +239,16 @@ def test_next_tokens_equal_a_forward_pass():
         texts, logprobs = zip(*got[index].next_tokens, strict=True)
         assert list(logprobs) == pytest.approx(top.values.tolist(), abs=1e-4)
         assert texts[0] == tokenizer.decode(top.indices[:1], skip_special_tokens=True)
+
+
+def test_chat_template_kwargs_reach_the_prompt_and_the_jobs_identity():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}{{ '!' if enable_thinking is false }}"
+    plain, told = (
+        TransformersBackend(tiny_model(), tokenizer=tokenizer, chat_template_kwargs=kwargs)
+        for kwargs in (None, {"enable_thinking": False})
+    )
+    request = Request([{"role": "user", "content": "q"}])
+    [(_, answer)] = told.generate([request], SamplingSettings(max_new_tokens=1))
+    assert tokenizer.decode(answer.prompt_ids) == "q!"
+    assert plain.identity() != told.identity()

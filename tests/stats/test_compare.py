@@ -5,8 +5,10 @@ import pytest
 import statsmodels.api as sm
 
 from martingale_trl import MartingaleError
+from martingale_trl.data.records import Record
 from martingale_trl.stats.compare import compare_records
 from martingale_trl.stats.score import score_records
+from martingale_trl.stats.verdict import describe_slope
 from tests.beliefs import simulated_run
 
 BEFORE = simulated_run(0.25, seed=1)
@@ -140,3 +142,25 @@ def test_runs_that_were_measured_differently_get_a_warning():
 def test_runs_that_cannot_be_compared(before, cause):
     with pytest.raises(MartingaleError, match=cause):
         compare_records(before, BEFORE)
+
+
+def test_a_change_of_judge_or_pairing_by_row_number_gets_a_warning():
+    def read_by(judge):
+        return [replace(record, readout="judge", metadata={"reader": judge}) for record in BEFORE]
+
+    assert not compare_records(read_by("a"), read_by("a")).warnings
+    assert "different judges" in compare_records(read_by("a"), read_by("b")).warnings[0]
+    assert "different judges" in score_records(read_by("a") + read_by("b")).warnings[0]
+    numbered = [replace(record, question_id=str(n)) for n, record in enumerate(BEFORE, start=1)]
+    assert "by their number" in compare_records(numbered, numbered).warnings[0]
+
+
+def test_a_correction_of_first_updates_does_not_overrule_a_pooled_slope():
+    rng, records = np.random.default_rng(0), []
+    for n, prior in enumerate(rng.uniform(0.3, 0.7, 400)):
+        second = prior + rng.uniform(-0.05, 0.05)
+        beliefs = [prior, second, second + 0.3 * (second - 0.5)]
+        records.append(Record(str(n), f"q{n}", beliefs=beliefs, second_prior=prior + rng.normal(0, 0.01)))
+    verdict, explanation = describe_slope(score_records(records))
+    assert verdict == "entrenched"
+    assert "first updates" in explanation

@@ -4,14 +4,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from martingale_trl.data.probability import Statement, probability_statements
+from martingale_trl.data.probability import Statement, parse_probability, probability_statements
 from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.call_log import Caller
 from martingale_trl.sampling.readout import Excerpt, ReaderModels, Trace, Unreadable
-from martingale_trl.sampling.trace_text import reply_start
+from martingale_trl.sampling.trace_text import reply_start, without_think_tags
 
 # Thinking often opens by repeating the instruction's "P = X", which states no belief.
 _PLACEHOLDER = re.compile(r" ?X\b")
+# As in "P(yes) = 0.7 and P(no) = 0.3".
+_JOINS_ONE_BELIEF = re.compile(r"[^\w\n]{0,8}(?:and|so|or)?[^\w\n]{0,8}")
 
 
 class SelfReport:
@@ -30,7 +32,14 @@ class SelfReport:
         start = reply_start(trace.text)
         if start is None or statements[-1].start < start:
             return Unreadable("no final probability: the last one is inside the thinking")
-        return [statements[0].end, statements[-1].end]
+        first, last = statements[0], statements[-1]
+        if first.start >= start and without_think_tags(trace.text[:start]):
+            return Unreadable("no prior: the first probability comes after the thinking")
+        if _JOINS_ONE_BELIEF.fullmatch(trace.text, first.end, last.start):
+            return Unreadable("only one probability stated")
+        if last.value is not None and parse_probability(trace.text[start:]) != last.value:
+            return Unreadable("no final probability: later text gives another")
+        return [first.end, last.end]
 
     def read(self, excerpts: Sequence[Excerpt], caller: Caller) -> list[float | Unreadable]:
         return [_last_statement(excerpt) for excerpt in excerpts]
