@@ -32,7 +32,14 @@ def read_curves(path: Path) -> Curves:
             f"{path} is not a trainer state with a `log_history` of steps ({type(error).__name__}: {error}). "
             "Restore it, or name the two record files to report without training curves."
         ) from None
-    return {name: curves[name] for name in (*_SHOWN_FIRST, *sorted(curves)) if name in curves}
+    # A figure of the whole round is logged once, and makes no curve beside the loss.
+    fewest = min(2, len(curves.get("loss", ())))
+    shown = {
+        name
+        for name, points in curves.items()
+        if len(points) >= fewest or name.startswith(("eval_", *_SHOWN_FIRST))
+    }
+    return {name: curves[name] for name in (*_SHOWN_FIRST, *sorted(shown)) if name in shown}
 
 
 def training_figure(curves: Curves) -> Figure | None:

@@ -34,8 +34,8 @@ logger = logging.getLogger(__name__)
 # Every prompt token costs CPU time, and the planting teaches the format, so the prompt need not.
 _TEMPLATE = PromptTemplate(user="{question}", system="Forecast.")
 _FEWEST_QUESTIONS = 30
-# A whole default run's seconds times `cpu_gflops()`, measured on a 2-core CPU without bf16.
-_WORK_GFLOP = 65_000
+# A whole default run's seconds times `cpu_gflops()`, measured on one core without bf16.
+_WORK_GFLOP = 80_000
 
 
 @dataclass(frozen=True)

@@ -64,3 +64,9 @@ def test_a_broken_trainer_state_is_named(tmp_path, text):
     (tmp_path / "state.json").write_text(text)
     with pytest.raises(MartingaleError, match=r"state\.json is not a trainer state"):
         read_curves(tmp_path / "state.json")
+
+
+def test_a_figure_logged_once_for_the_round_is_no_curve(tmp_path):
+    log = [{"step": 1, "loss": 0.2, "rows": 64}, {"step": 2, "loss": 0.1, "eval_loss": 0.3}]
+    (tmp_path / "state.json").write_text(json.dumps({"log_history": log}))
+    assert list(read_curves(tmp_path / "state.json")) == ["loss", "eval_loss"]
