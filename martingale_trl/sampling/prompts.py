@@ -11,6 +11,40 @@ _FIELD = re.compile(r"\{\{(\w+)\}\}|\{([^\W\d]\w*)\}")
 _REVEALS_OUTCOME = re.compile(r"outcome|y|yresolve|answer|correct.*|(is)?resolved.*|resolution(?!criteria).*")
 
 
+def template_fields(template: str) -> list[str]:
+    """The names in braces. One that would give the outcome away is refused."""
+    fields = [field for _, field in _FIELD.findall(template) if field]
+    for field in fields:
+        if _REVEALS_OUTCOME.fullmatch(plain_name(field)):
+            raise MartingaleError(f"the template's {{{field}}} would give the outcome away: remove it")
+    return fields
+
+
+def fill_template(template: str, question: Question, **further: str) -> str:
+    values = question.metadata | {
+        "question": question.text,
+        "background": question.background or "(none given)",
+        "first_option": question.options[0],
+        "second_option": question.options[1],
+        **further,
+    }
+
+    def fill(match: re.Match[str]) -> str:
+        escaped, field = match.groups()
+        if escaped:
+            return f"{{{escaped}}}"
+        if values.get(field) is None:
+            raise MartingaleError(
+                f"question {question.id!r} has no value for the template's {{{field}}}. It has "
+                f"{', '.join(sorted(k for k, v in values.items() if v is not None))}. "
+                f"For literal braces write {{{{{field}}}}}."
+            )
+        return str(values[field])
+
+    # One pass, so that braces inside a question stay text.
+    return _FIELD.sub(fill, template)
+
+
 @dataclass(frozen=True, slots=True)
 class PromptTemplate:
     """`user` may name {question}, {background}, {first_option}, {second_option} and the file's other columns.
@@ -22,37 +56,13 @@ class PromptTemplate:
     system: str | None = None
 
     def __post_init__(self) -> None:
-        fields = [field for _, field in _FIELD.findall(self.user) if field]
-        if "question" not in fields:
+        if "question" not in template_fields(self.user):
             raise MartingaleError(
                 f"the template {self.user[:60]!r} has no {{question}}: add it where it belongs"
             )
-        for field in fields:
-            if _REVEALS_OUTCOME.fullmatch(plain_name(field)):
-                raise MartingaleError(f"the template's {{{field}}} would give the outcome away: remove it")
 
     def messages(self, question: Question) -> list[Message]:
-        values = question.metadata | {
-            "question": question.text,
-            "background": question.background or "(none given)",
-            "first_option": question.options[0],
-            "second_option": question.options[1],
-        }
-
-        def fill(match: re.Match[str]) -> str:
-            escaped, field = match.groups()
-            if escaped:
-                return f"{{{escaped}}}"
-            if values.get(field) is None:
-                raise MartingaleError(
-                    f"question {question.id!r} has no value for the template's {{{field}}}. It has "
-                    f"{', '.join(sorted(k for k, v in values.items() if v is not None))}. "
-                    f"For literal braces write {{{{{field}}}}}."
-                )
-            return str(values[field])
-
-        # One pass, so that braces inside a question stay text.
-        user = {"role": "user", "content": _FIELD.sub(fill, self.user)}
+        user = {"role": "user", "content": fill_template(self.user, question)}
         return [{"role": "system", "content": self.system}, user] if self.system else [user]
 
 
