@@ -1,13 +1,22 @@
 """`martingale report RUN [AFTER]`"""
 
+import pkgutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from martingale_trl.cli.output import show
 from martingale_trl.data.record_files import read_records
+from martingale_trl.errors import MartingaleError
+from martingale_trl.reporting.pages import Report
 from martingale_trl.reporting.report import write_report
 from martingale_trl.reporting.training_curves import read_curves
 from martingale_trl.runs.folder import RunFolder
+
+# By the command in a folder's manifest: a function of the `RunFolder` and the output folder, giving a `Report`.
+_PAGES = {
+    "run": "martingale_trl.runs.run_report:write_run_report",
+    "sweep": "martingale_trl.runs.sweep_report:write_sweep_report",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,11 +33,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    folder = RunFolder(Path(args.source))
+    command = folder.command if args.after is None else None
+    if command is not None and command not in _PAGES:
+        raise MartingaleError(f"`martingale {command}` has no page. Name one or two files of beliefs.")
+    report = pkgutil.resolve_name(_PAGES[command])(folder, args.output_dir) if command else _of_files(args)
+    show(args, f"Verdict: {report.verdict}. {report.explanation}\nWrote {report.page}", report.to_dict())
+
+
+def _of_files(args: Namespace) -> Report:
     sources, curves = [args.source] if args.after is None else [args.source, args.after], None
     folder = RunFolder(Path(args.source))
     if args.after is None and (folder.before.is_file() or folder.after.is_file()):
         sources = [str(folder.before), str(folder.after)]
         curves = read_curves(folder.trainer_state) if folder.trainer_state.is_file() else None
     runs = [read_records(source, split=args.split) for source in sources]
-    report = write_report(args.output_dir, *runs, curves=curves, sources=sources)
-    show(args, f"Verdict: {report.verdict}. {report.explanation}\nWrote {report.page}", report.to_dict())
+    return write_report(args.output_dir, *runs, curves=curves, sources=sources)

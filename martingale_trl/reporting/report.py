@@ -1,12 +1,9 @@
-"""One HTML page that needs no other file, and its pictures as PNGs beside it."""
+"""The page for one file of beliefs, or for two compared."""
 
-from base64 import b64encode
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from martingale_trl.data.records import Record
@@ -15,7 +12,8 @@ from martingale_trl.reporting.diagnostic_plots import (
     brier_change_figure,
     calibration_figure,
 )
-from martingale_trl.reporting.plots import save_figure, update_figure
+from martingale_trl.reporting.pages import Report, write_page
+from martingale_trl.reporting.plots import update_figure
 from martingale_trl.reporting.rows import change_rows, drop_rows, score_rows, verdict_explanation
 from martingale_trl.reporting.training_curves import Curves, training_figure
 from martingale_trl.stats.compare import compare_records, on_shared_questions
@@ -28,18 +26,6 @@ _TRACES_PER_RUN = 5
 _LONGEST_TEXT = 20_000
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
-    page: Path
-    pictures: tuple[Path, ...]
-    verdict: str
-    explanation: str
-
-    def to_dict(self) -> dict[str, Any]:
-        paths = {"page": str(self.page), "pictures": [str(path) for path in self.pictures]}
-        return {"verdict": self.verdict, "explanation": self.explanation, **paths}
-
-
 def write_report(
     folder: Path,
     before: Sequence[Record],
@@ -47,8 +33,15 @@ def write_report(
     *,
     curves: Curves | None = None,
     sources: Sequence[str] = (),
+    warnings: Sequence[str] = (),
+    template: str = "report.html",
+    figures: Mapping[str, Figure | None] | None = None,
+    **values: Any,
 ) -> Report:
-    """Report on one run, or compare two. `sources` tells the reader where the records came from."""
+    """Report on one run, or compare two. `sources` tells the reader where the records came from.
+
+    A `template` that extends report.html can show further `figures` and `values`.
+    """
     if after is None:
         comparison, runs, scores = None, {"this run": before}, {"this run": score_records(before)}
         verdict, explanation = describe_slope(scores["this run"])
@@ -58,32 +51,23 @@ def write_report(
         scores = {"before": comparison.before, "after": comparison.after}
         verdict, explanation = comparison.verdict, verdict_explanation(comparison)
 
-    pictures = _save_pictures(folder, _figures(runs, scores, curves or {}))
-    # Autoescaping is what keeps model text from becoming markup.
-    templates = Environment(
-        loader=PackageLoader("martingale_trl.reporting"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    html = templates.get_template("report.html").render(
+    return write_page(
+        folder,
+        template,
+        _figures(runs, scores, curves or {}) | dict(figures or {}),
         verdict=verdict,
         explanation=explanation,
         sources=sources,
-        warnings=(comparison or scores["this run"]).warnings,
+        warnings=(*warnings, *(comparison or scores["this run"]).warnings),
         score_rows=score_rows(scores),
         change_rows=change_rows(comparison) if comparison else None,
         drop_rows=drop_rows(scores),
-        pictures={name: b64encode(path.read_bytes()).decode() for name, path in pictures.items()},
         traces={
             name: [_trace(record) for record in most_entrenched(records, _TRACES_PER_RUN)]
             for name, records in runs.items()
         },
+        **values,
     )
-    page = folder / "report.html"
-    page.write_text(html, encoding="utf-8", errors="backslashreplace")  # model text can hold half a surrogate
-    return Report(page, tuple(pictures.values()), verdict, explanation)
 
 
 def _figures(
@@ -97,18 +81,6 @@ def _figures(
         "brier_change": brier_change_figure(list(runs.values())),
         "training": training_figure(curves),
     }
-
-
-def _save_pictures(folder: Path, figures: Mapping[str, Figure | None]) -> dict[str, Path]:
-    saved = {}
-    for name, figure in figures.items():
-        path = folder / f"report_{name}.png"
-        if figure is None:
-            path.unlink(missing_ok=True)  # an earlier report's picture would pass for this one's
-        else:
-            save_figure(figure, path)
-            saved[name] = path
-    return saved
 
 
 def _trace(record: Record) -> dict[str, str]:

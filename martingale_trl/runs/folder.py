@@ -1,12 +1,91 @@
-"""Every path in a run folder."""
+"""Every path in a run folder, its manifest, and the lock that keeps a second process out."""
 
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from martingale_trl.data.text_files import write_lines
+from martingale_trl.errors import MartingaleError
+
+FORMAT_VERSION = 1
+# The children of a killed command hold its lock for the moment that they take to die.
+_LOCK_WAIT_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The output of one command.
+
+    with folder.claim("distill"):
+        traces = run_stage(folder.stage("traces"), inputs, write_traces)
+    """
+
     path: Path
+
+    @contextmanager
+    def claim(self, command: str) -> Iterator[None]:
+        """Make the folder or return to it. Refuses other files, another command's work and a second process.
+
+        A full disk inside the block becomes a `MartingaleError` that says how to go on.
+        """
+        self.check(command)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with _locked(self.path / ".lock"):
+                if not self.manifest.exists():
+                    write_json(self.manifest, {"command": command})
+                self.check(command)
+                yield
+        except OSError as error:
+            raise explained(error) from None
+
+    def check(self, command: str) -> None:
+        """`claim`'s refusals, without writing anything."""
+        if self.path.exists() and not self.path.is_dir():
+            raise MartingaleError(f"{self.path} is a file. Name a folder as output_dir.")
+        if self.command is None:
+            if self.path.exists() and any(not file.name.startswith(".") for file in self.path.iterdir()):
+                raise MartingaleError(f"{self.path} holds other files. Choose a new or empty output_dir.")
+        elif self.command != command:
+            raise MartingaleError(
+                f"{self.path} holds the work of `martingale {self.command}`. Choose another output_dir."
+            )
+
+    @property
+    def command(self) -> str | None:
+        """The command that owns the folder, or None without a manifest."""
+        return read_json(self.manifest).get("command") if self.manifest.is_file() else None
+
+    def stage(self, *names: str) -> Path:
+        """The folder of a stage, such as `stage("arms", arm_name, "turns")`. Any text may be a name."""
+        return self.path.joinpath(*map(folder_name, names))
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def result(self) -> Path:
+        """What the command found. It exists only once the command has finished."""
+        return self.path / "result.json"
+
+    @property
+    def receipt(self) -> Path:
+        return self.path / "receipt.json"
+
+    @property
+    def report(self) -> Path:
+        """The folder of the page and its pictures."""
+        return self.path / "report"
+
+    # The demo's files
 
     @property
     def settings(self) -> Path:
@@ -41,3 +120,64 @@ class RunFolder:
     @property
     def update_plot(self) -> Path:
         return self.path / "prior_against_update.png"
+
+
+def folder_name(name: str) -> str:
+    """A plain lower-case name as it is. Any other keeps its letters and gains a hash, so no two collide."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name):
+        return name
+    letters = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:30] or "x"
+    return f"{letters}+{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    """With a `format_version`. The file appears whole or not at all."""
+    write_lines(path, [json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2, allow_nan=False)])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """What `write_json` was given."""
+    try:
+        values = json.loads(path.read_bytes())
+        is_newer = values.pop("format_version") > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise MartingaleError(f"{path} is damaged, or another program's. Restore or remove it.") from None
+    if is_newer:
+        raise MartingaleError(f"{path} is from a newer martingale-trl. Upgrade to read it.")
+    return values
+
+
+def explained(error: Exception) -> Exception:
+    """A full disk in plain words. By the message, since torch and safetensors raise errors of their own."""
+    signs = "No space left on device|Disk quota exceeded|File too large|unexpected pos|file write failed"
+    if isinstance(error, MartingaleError) or not re.search(signs, str(error)):
+        return error
+    return MartingaleError(
+        f"the disk is full, or over a limit ({error}). Free some space and run the same command again: "
+        "finished work is kept."
+    )
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    # Not `filelock`: the watchdog of each child inherits this descriptor, and so holds the lock until no
+    # process that could write to the folder is left.
+    import fcntl
+
+    with path.open("ab") as file:
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise MartingaleError(
+                        f"another process is working in {path.parent}. Wait for it, or choose another output_dir."
+                    ) from None
+                time.sleep(0.05)
+        os.set_inheritable(file.fileno(), True)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)

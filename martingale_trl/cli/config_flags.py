@@ -1,0 +1,19 @@
+"""The flags of every command that takes a YAML file and fills a run folder."""
+
+from argparse import ArgumentParser
+
+
+def add_config_arguments(parser: ArgumentParser) -> None:
+    """Adds `config`, `overrides` (for `read_config`) and `redo` (for `run_stage`)."""
+    parser.add_argument("config", metavar="X.yaml", help="its paths start from the working directory")
+    parser.add_argument(
+        "--set",
+        dest="overrides",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="replace a value of the file, as in --set training.beta=0.1; may be repeated",
+    )
+    parser.add_argument(
+        "--redo", action="store_true", help="after a changed setting, make again what depends on it"
+    )

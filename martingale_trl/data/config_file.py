@@ -1,0 +1,196 @@
+"""YAML files into nested, typed dataclasses, with one clear error for whatever is wrong.
+
+    settings = read_config("run.yaml", RunConfig, overrides=["training.beta=2"])
+
+A schema is a plain dataclass. Its fields may be numbers, text, `Literal`s, lists, dicts, `X | None` and other
+dataclasses, and its `__post_init__` may raise `MartingaleError`. `dict[str, Any]` takes any keys.
+
+A relative path starts from the working directory, as in a flag, and never from the file's own folder.
+"""
+
+import json
+import os
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from martingale_trl.data.text_files import open_text
+from martingale_trl.errors import MartingaleError
+
+T = TypeVar("T")
+
+# YAML 1.2's rules. PyYAML's older ones read 1e-4 as text, `no` as false, 010 as 8 and 1:30 as 90.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((\.[0-9]+|[0-9]+\.[0-9]*)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(rf"({form})\Z")) for tag, form in _SCALARS.items()]
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"`{key.value}` is given twice. Keep one"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+def read_config(path: str | os.PathLike[str], schema: type[T], overrides: Sequence[str] = ()) -> T:
+    """The file as a `schema`. Each override is `key.sub=value`, as `--set` gives it, and wins."""
+    values = with_overrides(read_yaml(path), overrides)
+    return build_config(schema, values, f"{path} or --set" if overrides else os.fspath(path))
+
+
+def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's plain values, unchecked. Dates stay text."""
+    name = os.fspath(path)
+    if not Path(path).is_file():
+        raise MartingaleError(f"there is no file {name}. Paths start from the working directory.")
+    with open_text(Path(path), name) as file:
+        values = _parse(file.read(), name)
+    if not isinstance(values, dict):
+        raise MartingaleError(f"{name} must hold `setting: value` lines.")
+    return values
+
+
+def with_overrides(values: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """A copy with each `key.sub=value` applied. The value is YAML: `3`, `null`, `[0, 1]` or `"'text'"`."""
+    result = dict(values)
+    for override in overrides:
+        path, equals, text = override.partition("=")
+        if not equals or not all(path.split(".")):
+            raise MartingaleError(f"--set {override}: write it as key=value, such as training.beta=0.1")
+        change = _parse(text, f"--set {path}")
+        for key in reversed(path.split(".")):
+            change = {key: change}
+        result = merged(result, change)
+    return result
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections merge key by key. Any other value, a list too, replaces the old one."""
+    result = dict(base)
+    for key, value in changes.items():
+        old = result.get(key)
+        result[key] = merged(old, value) if isinstance(old, Mapping) and isinstance(value, Mapping) else value
+    return result
+
+
+def build_config(schema: type[T], values: Mapping[str, Any], place: str) -> T:
+    """Plain values as a `schema`. `place` names their source in errors."""
+    try:
+        _check_keys(schema, values, "", schema)
+        # Strict, so that `true` is no number; by way of JSON, where a mapping may still stand for a class.
+        return TypeAdapter(schema).validate_json(json.dumps(values, default=str), strict=True)
+    except ValidationError as error:
+        raise MartingaleError(f"{place}: {_describe(error, values)}") from None
+    except MartingaleError as error:
+        raise MartingaleError(f"{place}: {error}") from None
+
+
+def unknown_setting(key: str, known: Iterable[str], section: str = "") -> MartingaleError:
+    """The error for a key that is none of `known`. `section` is empty or ends in a dot."""
+    known = sorted(known)
+    close = get_close_matches(key, known, n=1)
+    listing = f"The settings here are {', '.join(known)}." if len(known) <= 30 else "Check its spelling."
+    hint = f"Did you mean `{section}{close[0]}`?" if close else listing
+    return MartingaleError(f"`{section}{key}` is not a setting. {hint}")
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        values = yaml.load(text, _Loader)
+        json.dumps(values, default=str)  # An alias can make a section hold itself.
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        raise MartingaleError(f"{place}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise MartingaleError(f"{place}: {error}") from None
+    return values
+
+
+def _check_keys(kind: Any, value: Any, section: str, root: type) -> None:
+    if is_dataclass(kind) and isinstance(value, Mapping):
+        kinds = _field_types(kind)
+        for key, item in value.items():
+            if key in kinds:
+                _check_keys(kinds[key], item, f"{section}{key}.", root)
+            elif homes := [f"`{path}`" for path in _paths(root) if path.rpartition(".")[2] == key]:
+                raise MartingaleError(
+                    f"`{section}{key}` is not a setting. Did you mean {' or '.join(homes)}?"
+                )
+            else:
+                raise unknown_setting(key, kinds, section)
+    elif get_origin(kind) in (dict, list, tuple):
+        items = (
+            value.items() if isinstance(value, Mapping) else enumerate(value) if type(value) is list else ()
+        )
+        for key, item in items:
+            _check_keys(get_args(kind)[get_origin(kind) is dict], item, f"{section}{key}.", root)
+    else:
+        for member in get_args(kind):
+            _check_keys(member, value, section, root)
+
+
+def _field_types(schema: Any) -> dict[str, Any]:
+    hints = get_type_hints(schema)
+    return {field.name: hints[field.name] for field in fields(schema)}
+
+
+def _paths(schema: Any, section: str = "") -> Iterator[str]:
+    for name, kind in _field_types(schema).items():
+        yield section + name
+        for member in (kind,) if get_origin(kind) in (None, dict, list, tuple) else get_args(kind):
+            if is_dataclass(member):
+                yield from _paths(member, f"{section}{name}.")
+
+
+def _describe(error: ValidationError, values: Any) -> str:
+    """The first fault. A value that fits no member of a union has one fault for each."""
+    faults = [(_path_in(values, fault["loc"]), fault) for fault in error.errors()]
+    path, fault = max(
+        (each for each in faults if each[0][: len(faults[0][0])] == faults[0][0]),
+        key=lambda each: (len(each[0]), each[1]["type"] in ("missing", "value_error")),
+    )
+    name = ".".join(path)
+    if fault["type"] == "missing":
+        return f"`{'.'.join([*path, str(fault['loc'][-1])])}` is missing. Add it."
+    if fault["type"] == "value_error":
+        return f"in `{name}`, {fault['ctx']['error']}" if name else str(fault["ctx"]["error"])
+    wanted = " or ".join(dict.fromkeys(_wanted(each["msg"]) for at, each in faults if at == path))
+    quote = " Put it in quotes." if "text" in wanted and fault["input"] is not None else ""
+    return f"`{name}` is {json.dumps(fault['input'])[:80]}, but should be {wanted}.{quote}"
+
+
+def _wanted(message: str) -> str:
+    kind = message.removeprefix("Input should be ").replace("a valid ", "a ")
+    plain = {"a string": "text", "a integer": "a whole number", "a boolean": "true or false"}
+    return (plain | {"a array": "a list", "an object": "a section of settings"}).get(kind, kind)
+
+
+def _path_in(values: Any, location: Sequence[str | int]) -> list[str]:
+    """Without the names of union members, which pydantic mixes in."""
+    path = []
+    for step in location:
+        if step in (
+            values if isinstance(values, Mapping) else range(len(values)) if type(values) is list else ()
+        ):
+            values = values[step]
+            path.append(str(step))
+    return path

@@ -1,0 +1,158 @@
+"""Call a function in a child process, which frees its GPUs by ending and never outlives this one.
+
+    with Child("sampling") as child:                       # one process, for as many calls as you like
+        child.call("martingale_trl.x:sample", job)
+    call_once("training", "martingale_trl.x:train", job, accelerate_config="zero3.yaml")
+
+Functions are named as `module:name`, so that this process need not import torch. Arguments and results are
+pickled, and never touch the disk. A child's output goes to standard error. Any failure, of any rank, ends all
+of the child's processes and is raised here as one `MartingaleError`.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
+from typing import Any, Self
+
+from martingale_trl.data.config_file import read_yaml
+from martingale_trl.errors import MartingaleError
+
+_LONGEST_SOCKET_FOLDER = 70
+_SECONDS_TO_END = 20
+
+
+class Child:
+    """It starts at the first call, and again after `stop`. Use it in a `with`. `name` is for errors."""
+
+    def __init__(self, name: str, accelerate_config: str | None = None) -> None:
+        self._name, self._accelerate_config = name, accelerate_config
+        self._running = ExitStack()
+        self._watchdog: subprocess.Popen[bytes] | None = None
+        self._ranks: list[Connection] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        self.stop(at_once=error_type is not None)
+
+    def call(self, function: str, *args: Any) -> Any:
+        """The function's result. Under `accelerate launch` every rank calls it, and this is rank 0's."""
+        job, results = (function, args), []
+        try:
+            for rank in self._ranks:
+                with suppress(OSError):  # A child that has died is reported below.
+                    rank.send(job)
+            watchdog = self._watchdog or self._start()
+            listening = list(self._ranks)
+            while not results or len(results) < results[0][1]:
+                has_ended = watchdog.poll() is not None
+                ready = wait([self._door, *listening], timeout=0 if has_ended else 0.1)
+                if has_ended and not ready:
+                    raise self._died(watchdog.returncode)
+                for source in ready:
+                    if isinstance(source, Connection):
+                        listening.remove(source)
+                        with suppress(EOFError, OSError):
+                            results.append(self._checked(*source.recv()))
+                    else:
+                        listening.append(self._admit(job))
+        except BaseException:
+            self.stop(at_once=True)
+            raise
+        return min(results, key=lambda result: result[0])[2]
+
+    def stop(self, at_once: bool = False) -> None:
+        """Returns when all of its processes are gone."""
+        with self._running:
+            if self._watchdog and not at_once:
+                for rank in self._ranks:
+                    rank.close()
+                with suppress(subprocess.TimeoutExpired):
+                    self._watchdog.wait(_SECONDS_TO_END)
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        # -P: a file in the working directory must not stand in for a library.
+        command = [sys.executable, "-P", "-m"]
+        if self._accelerate_config is not None:
+            check_accelerate_config(self._accelerate_config)
+            command += ["accelerate.commands.launch", "--config_file", self._accelerate_config]
+            command += ["--main_process_port", str(_free_port()), "--module"]
+        home = None if len(gettempdir()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+        folder = self._running.enter_context(TemporaryDirectory(dir=home, ignore_cleanup_errors=True))
+        self._door = self._running.enter_context(socket.socket(socket.AF_UNIX))
+        self._door.bind(address := os.path.join(folder, "socket"))
+        self._door.listen(socket.SOMAXCONN)
+        if threading.current_thread() is threading.main_thread():
+            self._running.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _exit))
+        command += [f"{__package__}.child_main", "launched" if self._accelerate_config else "plain", address]
+        # In its own session, the watchdog survives whatever kills our process group. Its standard input
+        # closes when we end, however that happens. It inherits the run folder's lock.
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.watchdog", folder, *command],
+            stdin=subprocess.PIPE,
+            stdout=2,
+            close_fds=False,
+            start_new_session=True,
+        )
+        self._running.callback(self._end, self._watchdog)
+        return self._watchdog
+
+    def _end(self, watchdog: "subprocess.Popen[bytes]") -> None:
+        watchdog.communicate()
+        if watchdog.returncode < 0:  # It was killed itself, and could not clear up.
+            with suppress(OSError):
+                os.killpg(watchdog.pid, signal.SIGKILL)
+        for rank in self._ranks:
+            rank.close()
+        self._watchdog, self._ranks = None, []
+
+    def _admit(self, job: object) -> Connection:
+        rank = Connection(self._door.accept()[0].detach())
+        self._ranks.append(rank)
+        with suppress(OSError):
+            rank.send(job)
+        return rank
+
+    def _checked(self, rank: int, world_size: int, result: Any, error: str | None) -> tuple[int, int, Any]:
+        if error is not None:
+            raise MartingaleError(f"{self._name} failed: {error}")
+        return rank, world_size, result
+
+    def _died(self, code: int) -> MartingaleError:
+        how = f"ended with exit code {code}. Its output above may say why"
+        if code in (128 + signal.SIGKILL, -signal.SIGKILL):
+            how = "was killed, which most often means that memory ran out"
+        return MartingaleError(f"the {self._name} process {how}. Run the same command again to go on.")
+
+
+def call_once(name: str, function: str, *args: Any, accelerate_config: str | None = None) -> Any:
+    """One call in a new process: a plain one, or those that `accelerate launch` starts with that config."""
+    with Child(name, accelerate_config) as child:
+        return child.call(function, *args)
+
+
+def check_accelerate_config(path: str) -> None:
+    if read_yaml(Path(path)).get("num_machines", 1) != 1:
+        raise MartingaleError(
+            f"{path} asks for several machines, and this command drives one. Set num_machines to 1, "
+            "or launch the training recipe on each machine yourself."
+        )
+
+
+def _free_port() -> int:
+    """So that two runs on one machine do not meet at Accelerate's default."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _exit(number: int, _: object) -> None:
+    raise SystemExit(128 + number)

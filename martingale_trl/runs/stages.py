@@ -1,0 +1,131 @@
+"""A stage: a folder that appears whole, and remembers what it was made from.
+
+    traces = run_stage(folder.stage("traces"), {"model": source_fingerprint(model), "sampling": how}, sample)
+    run_stage(folder.stage("model"), {"traces": file_hash(traces / "rows.jsonl"), "training": args}, train)
+
+The work goes on in `NAME.partial`, which survives a crash. To make a stage depend on another, put a hash of
+that one's output among its inputs. Leave out settings that change only speed, so that they may change freely.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.folder import read_json, write_json
+from martingale_trl.sampling.fingerprints import fingerprint
+
+logger = logging.getLogger(__name__)
+
+STAGE_FILE = "stage.json"
+_MAY_HOLD_A_KEY = {"extra_body", "hf_token", "hub_token", "token", "api_key"}
+
+
+def run_stage(
+    path: Path,
+    inputs: Mapping[str, Any],
+    work: Callable[[Path], Mapping[str, Any] | None],
+    *,
+    redo: bool = False,
+) -> Path:
+    """Return `path`, first calling `work(draft_folder)` unless the stage is already there.
+
+    `inputs` are JSON values or dataclasses, best named as in the user's YAML. `work` finds whatever an
+    interrupted call left in the draft. What it returns is stored, for `stage_facts`.
+
+    A finished stage with other inputs is refused, naming them, unless `redo` (the `--redo` flag) is set.
+    Work with other inputs is never deleted: it moves to `NAME.old-HASH`, and back if those inputs return.
+    """
+    inputs = recordable(inputs)
+    draft = path.with_name(f"{path.name}.partial")
+    if is_finished(path, inputs, redo=redo):
+        return path
+    for place in (path, draft):
+        if (place / STAGE_FILE).exists() and (stored := read_json(place / STAGE_FILE)["inputs"]) != inputs:
+            aside = _place_aside(path, stored)
+            logger.warning(f"Moving {place} to {aside.name}: {_differences(stored, inputs)}.")
+            shutil.rmtree(aside, ignore_errors=True)
+            place.rename(aside)
+    if (earlier := _place_aside(path, inputs)).exists() and not draft.exists():
+        earlier.rename(draft)
+    if not (draft / STAGE_FILE).exists():
+        write_json(draft / STAGE_FILE, {"inputs": inputs})
+    if "facts" not in read_json(draft / STAGE_FILE):
+        facts = work(draft)
+        _flush(draft)
+        write_json(draft / STAGE_FILE, {"inputs": inputs, "facts": recordable(facts or {})})
+    draft.rename(path)
+    return path
+
+
+def is_finished(path: Path, inputs: Mapping[str, Any], *, redo: bool = False) -> bool:
+    """Whether the stage exists with these inputs. It refuses as `run_stage` does, and writes nothing."""
+    if not path.exists():
+        return False
+    if not (path / STAGE_FILE).is_file():
+        raise MartingaleError(f"{path} has lost its {STAGE_FILE}. Remove the folder to have it made again.")
+    changed = _differences(read_json(path / STAGE_FILE)["inputs"], recordable(inputs))
+    if changed and not redo:
+        raise MartingaleError(
+            f"{path} was made with other settings: {changed}. Restore them, choose another output_dir, "
+            "or add --redo to make again what depends on them."
+        )
+    return not changed
+
+
+def stage_facts(path: Path) -> dict[str, Any]:
+    """What the work of a finished stage returned."""
+    return read_json(path / STAGE_FILE)["facts"]
+
+
+def file_hash(path: Path) -> str:
+    """SHA-256, as `sha256sum` gives it. For a model's folder, `source_fingerprint` is far quicker."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def recordable(value: Any) -> Any:
+    """As JSON values, with a hash in place of anything that may hold a key."""
+    if is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    if isinstance(value, Mapping):
+        return {
+            str(key): f"hash {fingerprint(item)[:16]}"
+            if item and key in _MAY_HOLD_A_KEY
+            else recordable(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [recordable(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _place_aside(path: Path, inputs: Mapping[str, Any]) -> Path:
+    return path.with_name(f"{path.name}.old-{fingerprint(inputs)[:8]}")
+
+
+def _differences(old: Any, new: Any) -> str:
+    return "; ".join(_changes(old, new, ""))
+
+
+def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _changes(old.get(key, ...), new.get(key, ...), f"{name}.{key}" if name else key)
+    elif old != new:
+        was, now = ("unset" if value is ... else json.dumps(value)[:60] for value in (old, new))
+        yield f"`{name}` was {was} and is now {now}"
+
+
+def _flush(folder: Path) -> None:
+    """Or a power cut could leave a finished stage with empty files."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
