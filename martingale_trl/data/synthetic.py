@@ -1,6 +1,7 @@
 """Seeded questions whose true probabilities are known."""
 
 import itertools
+import math
 import random
 
 from martingale_trl.data.records import Question
@@ -19,20 +20,43 @@ _EVENTS = (
     "{name} solves {percent}% of puzzles. This one too?",
 )
 _PERCENTS = range(20, 81, 5)
+# The odds that a sign of each strength points to the outcome.
+LIKELIHOOD_RATIOS = {"weak": 1.2, "strong": 1.5}
+_MOST_QUESTIONS = (1200, 5000, 12_000)  # by the number of signs
 
 
-def synthetic_questions(count: int, seed: int) -> list[Question]:
-    """Distinct questions, each with an outcome drawn at its `metadata["true_probability"]`."""
-    variants = list(itertools.product(_EVENTS, _NAMES, _PERCENTS))
-    if count > len(variants):
-        raise MartingaleError(f"the generator has {len(variants)} distinct questions; ask for no more.")
+def synthetic_questions(count: int, seed: int, signs: int = 0) -> list[Question]:
+    """Distinct questions that state a base rate, and `signs` independent pieces of evidence.
+
+    In the metadata, `base_rate` is a Bayesian's prior and `true_probability` its posterior.
+    """
+    if count > (most := _MOST_QUESTIONS[min(signs, len(_MOST_QUESTIONS) - 1)]):
+        raise MartingaleError(f"the generator makes up to {most} distinct questions; ask for no more.")
     rng = random.Random(seed)
-    return [
-        Question(
-            id=f"synthetic-{seed}-{number}",
-            text=event.format(name=name, percent=percent),
-            outcome=int(rng.random() < percent / 100),
-            metadata={"true_probability": percent / 100},
+    unused_wordings: dict[tuple[int, str], list[tuple[str, str]]] = {}
+    questions = []
+    for number in range(count):
+        percent = rng.choice(_PERCENTS)
+        outcome = rng.random() < percent / 100
+        seen = [_sign(outcome, rng) for _ in range(signs)]
+        evidence = f" Signs: {', '.join(words for words, _ in seen)}." if seen else ""
+        odds = percent / (100 - percent) * math.prod(ratio for _, ratio in seen)
+        # Only the wording avoids repeats. Redrawing the evidence would change its odds.
+        wordings = unused_wordings.setdefault((percent, evidence), list(itertools.product(_EVENTS, _NAMES)))
+        event, name = wordings.pop(rng.randrange(len(wordings)))
+        questions.append(
+            Question(
+                id=f"synthetic-{seed}-{number}",
+                text=event.format(name=name, percent=percent) + evidence,
+                outcome=int(outcome),
+                metadata={"base_rate": percent / 100, "true_probability": round(odds / (1 + odds), 12)},
+            )
         )
-        for number, (event, name, percent) in enumerate(rng.sample(variants, count))
-    ]
+    return questions
+
+
+def _sign(outcome: bool, rng: random.Random) -> tuple[str, float]:
+    """Its words, and the factor that it puts on the odds of yes."""
+    strength, ratio = rng.choice(list(LIKELIHOOD_RATIOS.items()))
+    says_yes = outcome == (rng.random() < ratio / (1 + ratio))
+    return (f"{strength} yes", ratio) if says_yes else (f"{strength} no", 1 / ratio)

@@ -24,7 +24,7 @@ from martingale_trl.sampling.prompts import PromptTemplate
 from martingale_trl.sampling.rollout import rollout
 from martingale_trl.sampling.transformers_backend import TransformersBackend
 from martingale_trl.studies.plant import plant_bias
-from martingale_trl.studies.templated import PLANTED_SLOPE, entrenched_trace
+from martingale_trl.studies.templated import PLANTED_SLOPE, templated_trace
 from martingale_trl.training.config import MartingaleConfig
 from martingale_trl.training.progress import use_quiet_progress
 from martingale_trl.training.trainer import MartingaleTrainer
@@ -62,7 +62,7 @@ def run_demo(
     if not folder.planted_model.exists():
         rng = random.Random(settings.seed)
         questions = islice(cycle(training), settings.planting_rows)
-        examples = [(_TEMPLATE.messages(q), entrenched_trace(q, rng)) for q in questions]
+        examples = [(_TEMPLATE.messages(q), templated_trace(q, rng)) for q in questions]
         plant_bias(settings.model, examples, folder.planted_model, settings.seed)
 
     def sample(questions: list[Question], path: Path, how: SamplingSettings, trained: bool) -> list[Record]:

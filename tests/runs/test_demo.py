@@ -12,7 +12,7 @@ from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.synthetic import synthetic_questions
 from martingale_trl.runs import demo
-from martingale_trl.studies.templated import entrenched_trace
+from martingale_trl.studies.templated import templated_trace
 from tests.tiny import tiny_model, tiny_tokenizer
 
 
@@ -27,7 +27,7 @@ def fluent_model(tmp_path_factory):
     model = tiny_model(vocab_size=len(tokenizer))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for _ in range(200):
-        texts = [f">{entrenched_trace(q, rng)}<|end|>" for q in synthetic_questions(32, rng.random())]
+        texts = [f">{templated_trace(q, rng)}<|end|>" for q in synthetic_questions(32, rng.random())]
         ids = tokenizer(texts, return_tensors="pt").input_ids
         model(ids, labels=ids).loss.backward()
         optimizer.step()
