@@ -1,0 +1,201 @@
+"""Arms by seeds: each figure's mean over seeds, and paired changes whose intervals cover both kinds of luck.
+
+A change is the mean over S seeds of a difference measured on the same Q questions. Other seeds or other
+questions would each move it, so its 95% margin is
+
+    sqrt(t(S - 1)² * seed variance + t(Q - 1)² * question variance)
+
+The seed variance is the sample variance of the S differences, over S. The question variance comes from a
+bootstrap with the same draws for every run, less the part that differs between seeds, which the seed
+variance already holds. Each term keeps its own t (Banerjee's interval): pooled degrees of freedom cover too
+little with two or three seeds.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from martingale_trl.data.records import Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.bootstrap import Figures, question_sums, resample_figures
+from martingale_trl.stats.compare import compare_records, on_shared_questions
+from martingale_trl.stats.regression import Floats
+from martingale_trl.stats.sample import sample_from_records
+from martingale_trl.stats.verdict import MIN_QUESTIONS
+
+FIGURES = (
+    "slope",
+    "abs_slope",
+    "mean_abs_update",
+    "zero_update_share",
+    "prior_sd",
+    "dropped_share",
+    "brier_prior",
+    "brier_posterior",
+)
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """Rollouts of the held-out questions. Runs may share one `before`."""
+
+    before: Sequence[Record]
+    after: Sequence[Record]
+
+
+@dataclass(frozen=True, slots=True)
+class OverSeeds:
+    mean: float | None
+    sd: float | None
+    n: int
+    """The seeds in which the figure exists."""
+
+
+@dataclass(frozen=True, slots=True)
+class PairedChange:
+    estimate: float | None
+    ci_low: float | None
+    ci_high: float | None
+    n: int
+    """Seeds. With one, the interval covers the choice of questions only."""
+
+
+@dataclass(frozen=True)
+class ArmSummary:
+    """Figures go by their names in `FIGURES`."""
+
+    verdicts: dict[int, str]
+    """Of each finished seed against its start, as `martingale compare` gives it."""
+    failures: dict[int, str]
+    """Why each other seed failed."""
+    before: dict[str, OverSeeds]
+    after: dict[str, OverSeeds]
+    against_start: dict[str, PairedChange]
+    against_control: dict[str, PairedChange] | None
+    """On the seeds that both arms finished. None for the control itself."""
+
+
+@dataclass(frozen=True)
+class SweepSummary:
+    arms: dict[str, ArmSummary]
+    control: str
+    n_questions: int
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": 1, **asdict(self)}
+
+
+def summarise_sweep(
+    arms: Mapping[str, Mapping[int, FinishedRun | str]], control: str | None = None, *, seed: int = 0
+) -> SweepSummary:
+    """Every figure is of the questions that all finished runs were asked.
+
+    Args:
+        arms: By arm and seed, the finished run, or a sentence on why it failed.
+        control: The arm that the others are compared with. By default the first.
+        seed: The bootstrap's.
+    """
+    control = next(iter(arms), "") if control is None else control
+    if control not in arms:
+        raise MartingaleError(f"The control {control!r} is not an arm. Choose from: {', '.join(arms)}.")
+    finished = {
+        (arm, number): run
+        for arm, runs in arms.items()
+        for number, run in sorted(runs.items())
+        if isinstance(run, FinishedRun)
+    }
+    sides, n_left_out = _on_common_questions(
+        [s for run in finished.values() for s in (run.before, run.after)]
+    )
+    questions = sorted({record.question_id for record in sides[0]}) if sides else []
+    figures = _resampled(sides, questions, seed)
+    starts, ends = (dict(zip(finished, figures[side::2], strict=True)) for side in (0, 1))
+    comparisons = {
+        key: compare_records(before, after, seed=seed)
+        for key, before, after in zip(finished, sides[::2], sides[1::2], strict=True)
+    }
+
+    def changes(pairs: list[tuple[Figures, Figures]]) -> dict[str, PairedChange]:
+        return {
+            name: paired_change([new[name] - old[name] for old, new in pairs], len(questions))
+            for name in FIGURES
+        }
+
+    summaries = {}
+    for arm, runs in arms.items():
+        keys = [key for key in finished if key[0] == arm]
+        with_control = [(ends[control, n], ends[arm, n]) for _, n in keys if (control, n) in ends]
+        summaries[arm] = ArmSummary(
+            verdicts={key[1]: comparisons[key].verdict for key in keys},
+            failures={number: run for number, run in sorted(runs.items()) if isinstance(run, str)},
+            before={name: _over_seeds([starts[key][name][0] for key in keys]) for name in FIGURES},
+            after={name: _over_seeds([ends[key][name][0] for key in keys]) for name in FIGURES},
+            against_start=changes([(starts[key], ends[key]) for key in keys]),
+            against_control=None if arm == control else changes(with_control),
+        )
+    warnings = [f"{n_left_out:,} questions are left out, as not every run was asked them."] * bool(n_left_out)
+    warnings += _missing_seed_warnings(summaries)
+    warnings += dict.fromkeys(warning for each in comparisons.values() for warning in each.warnings)
+    return SweepSummary(summaries, control, len(questions), tuple(warnings))
+
+
+def paired_change(differences: Sequence[Floats], n_questions: int) -> PairedChange:
+    """From each seed's difference on the data itself, at index 0, and on each resample of the questions."""
+    existing = [difference for difference in differences if np.isfinite(difference[0])]
+    if not existing:
+        return PairedChange(None, None, None, 0)
+    differences_SR, n_seeds = np.array(existing), len(existing)
+    estimate = float(differences_SR[:, 0].mean())
+    if n_questions < MIN_QUESTIONS or not np.isfinite(differences_SR).all():
+        return PairedChange(estimate, None, None, n_seeds)
+    shifts_SR = differences_SR[:, 1:] - differences_SR[:, :1]
+    question_variance, squared_margin = shifts_SR.mean(axis=0).var(), 0.0
+    if n_seeds > 1:
+        squared_margin = stdtrit(n_seeds - 1, 0.975) ** 2 * differences_SR[:, 0].var(ddof=1) / n_seeds
+        question_variance -= (shifts_SR - shifts_SR.mean(axis=0)).var(axis=1).sum() / (n_seeds - 1) / n_seeds
+    question_variance = max(question_variance, 0) * n_questions / (n_questions - 1)
+    margin = float(np.sqrt(squared_margin + stdtrit(n_questions - 1, 0.975) ** 2 * question_variance))
+    return PairedChange(estimate, estimate - margin, estimate + margin, n_seeds)
+
+
+def _on_common_questions(runs: Sequence[Sequence[Record]]) -> tuple[list[list[Record]], int]:
+    if not runs:
+        return [], 0
+    common = runs[0]
+    for run in runs[1:]:
+        common, _ = on_shared_questions(common, run)
+    n_left_out = len({r.question_id for run in runs for r in run} - {r.question_id for r in common})
+    return [on_shared_questions(common, run)[1] for run in runs], n_left_out
+
+
+def _resampled(runs: Sequence[Sequence[Record]], questions: Sequence[str], seed: int) -> list[Figures]:
+    sums = []
+    for run in runs:
+        rows = Counter(record.question_id for record in run)
+        counts = np.array([rows[question] for question in questions], dtype=np.float64)
+        sums.append(question_sums(sample_from_records(run, questions), counts))
+    resampled = resample_figures(sums, seed) if sums else []
+    return [figures | {"abs_slope": np.abs(figures["slope"])} for figures in resampled]
+
+
+def _over_seeds(values: Sequence[float]) -> OverSeeds:
+    existing = np.array([value for value in values if np.isfinite(value)])
+    n = len(existing)
+    return OverSeeds(float(existing.mean()) if n else None, float(existing.std(ddof=1)) if n > 1 else None, n)
+
+
+def _missing_seed_warnings(arms: Mapping[str, ArmSummary]) -> list[str]:
+    warnings = []
+    for name, arm in arms.items():
+        asked, measured = len(arm.verdicts) + len(arm.failures), arm.after["slope"].n
+        if 0 < measured < asked:
+            warnings.append(
+                f"Arm {name!r} has a slope in only {measured} of {asked} seeds. Its means leave out the "
+                "others, which may flatter it."
+            )
+    return warnings
