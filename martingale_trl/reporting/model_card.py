@@ -1,0 +1,109 @@
+"""The model card of a trained adapter or model."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from martingale_trl import __version__
+from martingale_trl.reporting.rows import Rows, change_rows, score_rows, verdict_explanation
+from martingale_trl.stats.compare import Comparison
+
+PLOT_NAME = "prior_against_update.png"
+
+# Only these reach the card. Other settings can hold paths, prompts, addresses or keys.
+_SHOWN_SETTINGS = (
+    "rounds", "best_round", "readout", "samples_per_question", "schedule", "steps_per_round",
+    "reward_mode", "shuffle_rewards", "info_coef", "combined_weight", "brier_source", "scale_rewards",
+    "reward_scale", "answer_credit_tokens", "beta", "kl_reference", "clip_epsilon", "learning_rate",
+    "lora_r", "lora_alpha", "seed",
+)  # fmt: skip
+
+_METHOD = """\
+A Bayesian reasoner's next update cannot be predicted from its present belief. The Martingale Score
+([arXiv 2512.02914](https://arxiv.org/abs/2512.02914)) is the slope of the update (posterior minus prior) on
+the prior: above 0 is entrenchment, and below 0 is drift back to the middle. Each round of training sampled
+reasoning traces, read a prior and a posterior from each, and took policy-gradient steps on those traces."""
+
+_LIMITS = """\
+The figures hold for these questions and this read-out of beliefs, in one training run. Another read-out can
+change the slope's sign. A slope near 0 is not accuracy, and never updating also gives one, so read it with
+the size of the updates and the Brier scores. Nothing else about the model was measured."""
+
+
+def model_card(
+    repo_id: str,
+    *,
+    base_model: str | None,
+    is_adapter: bool,
+    comparison: Comparison | None,
+    settings: Mapping[str, Any],
+) -> str:
+    """A README for the Hub. With a comparison, it shows the picture `PLOT_NAME` beside it.
+
+    Args:
+        base_model: Its name on the Hub, or None if it exists only locally.
+        comparison: The start against this model, on held-out questions. None if it was not measured.
+        settings: Flat, under the names of the YAML keys. Those outside a fixed list are ignored.
+    """
+    metadata: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["trl", "martingale"],
+    }
+    base = "a local model that is not on the Hub"
+    if base_model is not None:
+        metadata |= {"base_model": base_model, "base_model_relation": "adapter" if is_adapter else "finetune"}
+        base = f"[{_text(base_model)}](https://huggingface.co/{base_model})"
+    shown = [[name, str(settings[name])] for name in _SHOWN_SETTINGS if settings.get(name) is not None]
+    parts = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {_text(repo_id.rpartition('/')[2])}",
+        f"{'An adapter for' if is_adapter else 'A fine-tuning of'} {base}, trained with martingale-trl "
+        f"{__version__}.",
+        "## Before and after",
+        *_results(comparison),
+        "## Method",
+        _METHOD,
+        *([_table([["Setting", "Value"], *shown])] if shown else []),
+        "## Use",
+        _usage(repo_id, base_model, is_adapter),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _results(comparison: Comparison | None) -> list[str]:
+    if comparison is None:
+        return ["This model was not evaluated, so nothing is known about what the training did."]
+    return [
+        f"**Verdict: {comparison.verdict}.** {_text(verdict_explanation(comparison))}",
+        f"![Prior against update, before and after training]({PLOT_NAME})",
+        _table(score_rows({"Before": comparison.before, "After": comparison.after})),
+        _table(change_rows(comparison)),
+        *(f"Warning: {_text(warning)}" for warning in comparison.warnings),
+        _LIMITS,
+    ]
+
+
+def _usage(repo_id: str, base_model: str | None, is_adapter: bool) -> str:
+    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
+    lines.append(f"tokenizer = AutoTokenizer.from_pretrained({repo_id!r})")
+    if is_adapter and base_model is None:
+        lines.insert(0, "from peft import PeftModel")
+        lines.append("base = AutoModelForCausalLM.from_pretrained('FOLDER_OF_THE_BASE_MODEL')")
+        lines.append(f"model = PeftModel.from_pretrained(base, {repo_id!r})")
+    else:
+        note = "  # needs peft" if is_adapter else ""
+        lines.append(f"model = AutoModelForCausalLM.from_pretrained({repo_id!r}){note}")
+    return "\n".join(["```python", *lines, "```"])
+
+
+def _table(rows: Rows) -> str:
+    lines = ["| " + " | ".join(_text(cell) for cell in row) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" + "|---:" * (len(rows[0]) - 1) + "|", *lines[1:]])
+
+
+def _text(text: str) -> str:
+    """On one line, and never markup."""
+    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
