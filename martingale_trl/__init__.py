@@ -10,13 +10,18 @@ if TYPE_CHECKING:
     from martingale_trl.stats.metric import METRIC_PATH
     from martingale_trl.stats.score import martingale_score
     from martingale_trl.training.config import MartingaleConfig
+    from martingale_trl.training.eval_callback import MartingaleEvalCallback
+    from martingale_trl.training.reward_funcs import BrierReward, MartingaleReward
     from martingale_trl.training.trainer import MartingaleTrainer
 
 __version__ = "0.1.0"
 __all__ = [
     "METRIC_PATH",
+    "BrierReward",
     "MartingaleConfig",
     "MartingaleError",
+    "MartingaleEvalCallback",
+    "MartingaleReward",
     "MartingaleTrainer",
     "martingale_score",
     "parse_probability",
@@ -25,7 +30,10 @@ __all__ = [
 # Imported on first use, so that measuring never pays for torch.
 _HOME_OF = {
     "METRIC_PATH": "stats.metric",
+    "BrierReward": "training.reward_funcs",
     "MartingaleConfig": "training.config",
+    "MartingaleEvalCallback": "training.eval_callback",
+    "MartingaleReward": "training.reward_funcs",
     "MartingaleTrainer": "training.trainer",
     "martingale_score": "stats.score",
     "parse_probability": "data.probability",

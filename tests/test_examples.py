@@ -1,21 +1,48 @@
+import json
 import runpy
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
 from martingale_trl.data.record_files import records_from_rows, write_records
 from tests.tiny import save_tiny_model
+from tests.training.forecaster import logged, save_forecaster
 from tests.training.helpers import make_rows
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_training_example_trains_on_a_records_file(tmp_path, monkeypatch):
-    write_records(tmp_path / "rollouts.jsonl", records_from_rows(make_rows(), "rows"))
-    arguments = [save_tiny_model(tmp_path / "model"), tmp_path / "rollouts.jsonl", tmp_path / "out"]
-    monkeypatch.setattr("sys.argv", ["train.py", *map(str, arguments)])
+@pytest.fixture
+def run_example(tmp_path, monkeypatch):
+    """Runs one, checks that it saved a trained adapter, and returns its trainer."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    runpy.run_path(str(EXAMPLES / "train.py"), run_name="__main__")
-    adapter = load_file(tmp_path / "out" / "adapter_model.safetensors")
-    assert all(weight.abs().max() > 0 for weight in adapter.values())
+
+    def run(name, model, rows, flags=""):
+        monkeypatch.setattr("sys.argv", [name, model, str(rows), str(tmp_path / "out"), *flags.split()])
+        trainer = runpy.run_path(str(EXAMPLES / name), run_name="__main__")["trainer"]
+        adapter = load_file(tmp_path / "out" / "adapter_model.safetensors")
+        assert all(weight.abs().max() > 0 for weight in adapter.values())
+        return trainer
+
+    return run
+
+
+def test_the_training_example_trains_on_a_records_file(tmp_path, run_example):
+    write_records(tmp_path / "rollouts.jsonl", records_from_rows(make_rows(), "rows"))
+    trainer = run_example("train.py", save_tiny_model(tmp_path / "model"), tmp_path / "rollouts.jsonl")
+    assert trainer.state.global_step > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "metric"), [("grpo.py", "eval_on_policy/slope"), ("rloo.py", "brier/brier_posterior")]
+)
+def test_the_examples_of_other_trainers_train_on_a_questions_file(tmp_path, run_example, name, metric):
+    rows = [{"question": f"Rain on day {day}?", "outcome": day % 2} for day in range(60)]
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = "--use_cpu --bf16 false --max_steps 3 --logging_steps 1 --num_generations 2"
+    flags += " --per_device_train_batch_size 24"
+    trainer = run_example(name, save_forecaster(tmp_path / "model"), tmp_path / "questions.jsonl", flags)
+    assert logged(trainer.state.log_history, "martingale/has_fit")[3] == 1
+    assert logged(trainer.state.log_history, metric)[3] > 0

@@ -1,0 +1,201 @@
+"""`MartingaleEvalCallback`: when to evaluate inside a trainer's loop, and how the result is logged."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from datasets import Dataset
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from martingale_trl.data.drops import describe_drops
+from martingale_trl.data.questions import read_questions
+from martingale_trl.data.record_files import write_records
+from martingale_trl.data.records import Question, Record
+from martingale_trl.data.sources import Source
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.backend import SamplingSettings
+from martingale_trl.sampling.readout import JUDGE_MAX_NEW_TOKENS
+from martingale_trl.stats.sample import sample_from_records
+from martingale_trl.stats.score import score_sample
+from martingale_trl.training.checkpoints import weights_are_finite
+from martingale_trl.training.live_rollout import LiveRollout
+from martingale_trl.training.ranks import from_each_rank
+from martingale_trl.training.score_logs import score_logs
+
+logger = logging.getLogger(__name__)
+
+
+class MartingaleEvalCallback(TrainerCallback):
+    """Samples held-out questions from the model being trained, and logs their score as `eval_NAME/...`.
+
+        trainer.add_callback(MartingaleEvalCallback(trainer, "held_out.jsonl", eval_steps=50))
+
+    Args:
+        trainer: Any transformers or TRL trainer of a causal language model with a chat template.
+        questions: A file, a folder, a Hub data set or a `Dataset`.
+        eval_steps: The optimiser steps between evaluations. The last step is evaluated too.
+        eval_on_start: Whether step 0 is.
+        name: In the metrics' names. Give each of several callbacks its own.
+        records_dir: Keeps each evaluation's records, as `step-N.jsonl`.
+        policy: What samples, in the words of `martingale rollout`'s flags: `backend`, `base_url`, `model`,
+            `batch_size` and so on. With none of the first three, the trainer's own model samples in place.
+            Otherwise that backend is handed the current adapter.
+        judge: The model that reads, in the same words.
+
+    The other arguments are `martingale rollout`'s flags of the same names.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        questions: Source | Dataset | Sequence[Question],
+        *,
+        eval_steps: int,
+        eval_on_start: bool = True,
+        name: str = "on_policy",
+        records_dir: str | os.PathLike[str] | None = None,
+        policy: dict[str, Any] | None = None,
+        readout: str = "self_report",
+        judge: dict[str, Any] | None = None,
+        judge_max_new_tokens: int = JUDGE_MAX_NEW_TOKENS,
+        split: str | None = None,
+        domain: str | None = None,
+        reasoning: str | None = None,
+        system_prompt: str | None = None,
+        template: str | None = None,
+        system: str | None = None,
+        samples_per_question: int = 1,
+        temperature: float = SamplingSettings().temperature,
+        top_p: float = SamplingSettings().top_p,
+        max_new_tokens: int = SamplingSettings().max_new_tokens,
+        seed: int = 0,
+        stop_at_answer: bool = True,
+    ) -> None:
+        for setting, value in (("eval_steps", eval_steps), ("samples_per_question", samples_per_question)):
+            if not isinstance(value, int) or value < 1:
+                raise MartingaleError(f"{setting} is {value!r}: give a whole number, 1 or more")
+        self._trainer, self._name = trainer, name
+        self._eval_steps, self._eval_on_start = eval_steps, eval_on_start
+        self._records_dir = None if records_dir is None else Path(records_dir).expanduser().resolve()
+        self._rollout = LiveRollout(
+            trainer,
+            _as_questions(questions, split),
+            policy=policy or {},
+            readout=readout,
+            judge=judge,
+            judge_max_new_tokens=judge_max_new_tokens,
+            wording={
+                "domain": domain,
+                "reasoning": reasoning,
+                "system_prompt": system_prompt,
+                "template": template,
+                "system": system,
+            },
+            settings=SamplingSettings(temperature, top_p, max_new_tokens, seed, stop_at_answer),
+            samples_per_question=samples_per_question,
+        )
+        self._evaluated_step = 0
+        self._failure: str | None = None
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._check_setup(args)
+        self._evaluated_step, self._failure = state.global_step, None
+        # A resumed run has step 0 in its history already.
+        if self._eval_on_start and not state.global_step:
+            self._evaluate(state, control)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        is_due = state.global_step % self._eval_steps == 0 or control.should_training_stop
+        if not is_due or state.global_step == self._evaluated_step:
+            return
+        try:
+            self._evaluate(state, control)
+        except MartingaleError as error:
+            self._failure = f"the evaluation at step {state.global_step} failed: {error}"
+            # A dead server must not cost the steps since the last checkpoint, so one is saved first.
+            # Broken weights would only displace a good one.
+            if not weights_are_finite(self._trainer.model, self._trainer.accelerator):
+                self._raise_failure()
+            control.should_save = True
+
+    def on_epoch_end(self, *args: Any, **_: Any) -> None:
+        """Early stopping is decided after `on_step_end`."""
+        self._raise_failure()
+        if self._trainer.control.should_training_stop:
+            self.on_step_end(*args)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self._failure:
+            self._trainer.accelerator.wait_for_everyone()  # A launcher kills all ranks when one exits.
+            self._failure += f" Training can resume from checkpoint-{state.global_step} in {args.output_dir}."
+        self._raise_failure()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        """Something else, such as `save_strategy="best"`, may have called the checkpoint off."""
+        self._raise_failure()
+
+    on_train_end = on_step_begin
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise MartingaleError(self._failure) from None
+
+    def _check_setup(self, args: TrainingArguments) -> None:
+        folder = self._records_dir
+        if folder and args.push_to_hub and folder.is_relative_to(Path(args.output_dir).resolve()):
+            raise MartingaleError(f"push_to_hub would upload {folder}: put records_dir outside output_dir")
+        for other in self._trainer.callback_handler.callbacks:
+            is_sibling = isinstance(other, MartingaleEvalCallback) and other is not self
+            if is_sibling and (other._name == self._name or (folder and other._records_dir == folder)):
+                raise MartingaleError("give each MartingaleEvalCallback its own name and records_dir")
+
+    def _evaluate(self, state: TrainerState, control: TrainerControl) -> None:
+        self._evaluated_step, start = state.global_step, time.monotonic()
+        records = self._rollout.run()
+        from_each_rank(lambda: self._keep(records, state))
+        score = score_sample(sample_from_records(records), strict=False)
+        if state.is_world_process_zero and (score.n_dropped or score.slope is None):
+            logger.warning(
+                f"{self._name}, step {state.global_step}: of {len(records):,} rollouts, "
+                f"{describe_drops(score.dropped_by_cause)}.{' There is no slope.' * (score.slope is None)}"
+            )
+        logs = score_logs(score, "ci_low", "ci_high", "p_value", "n_dropped", "dropped_share")
+        logs["runtime"] = round(time.monotonic() - start, 2)
+
+        # TRL's own `log` would flush its running training means into this entry, and any `log` cancels
+        # the entry that the step is about to get.
+        should_log = control.should_log
+        Trainer.log(self._trainer, {f"eval_{self._name}/{name}": value for name, value in logs.items()})
+        control.should_log = should_log
+
+    def _keep(self, records: list[Record], state: TrainerState) -> list[None]:
+        if self._records_dir and state.is_world_process_zero:
+            write_records(self._records_dir / f"step-{state.global_step}.jsonl", records)
+        return []
+
+
+def _as_questions(questions: Source | Dataset | Sequence[Question], split: str | None) -> list[Question]:
+    if isinstance(questions, str | os.PathLike):
+        return read_questions(questions, split=split)
+    if isinstance(questions, Dataset) and len(questions):
+        with TemporaryDirectory() as folder:
+            questions.save_to_disk(folder)
+            try:
+                return read_questions(folder, split=split)
+            except MartingaleError as error:
+                raise MartingaleError(str(error).replace(folder, "questions")) from None
+    if not (
+        isinstance(questions, Sequence) and questions and all(isinstance(q, Question) for q in questions)
+    ):
+        raise MartingaleError("questions must be a file, a folder, a Hub data set or a Dataset with rows")
+    if len({question.id for question in questions}) < len(questions):
+        raise MartingaleError("two questions have the same id: give each its own")
+    return list(questions)

@@ -1,0 +1,167 @@
+"""Records from a trainer's current weights, whichever backend samples and however many ranks there are."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from peft import PeftModel
+
+from martingale_trl.data.drops import count_drops, describe_drops
+from martingale_trl.data.record_files import read_records
+from martingale_trl.data.records import Question, Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.backend import Backend, SamplingSettings
+from martingale_trl.sampling.backend_config import BackendConfig
+from martingale_trl.sampling.prompts import choose_template
+from martingale_trl.sampling.readout import ReaderModels, Readout
+from martingale_trl.sampling.readouts import build_readout
+from martingale_trl.sampling.readouts.self_report import SelfReport
+from martingale_trl.sampling.rollout import reread, rollout
+from martingale_trl.training.live_model import save_adapter, training_paused, whole_adapter, whole_model
+from martingale_trl.training.models import adapter_off_is_base
+from martingale_trl.training.ranks import from_each_rank
+
+
+class LiveRollout:
+    """Ranks split the questions when their own model samples. Any other model is run by rank 0 alone."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        questions: list[Question],
+        *,
+        policy: dict[str, Any],
+        readout: str,
+        judge: dict[str, Any] | None,
+        judge_max_new_tokens: int,
+        wording: dict[str, Any],
+        settings: SamplingSettings,
+        samples_per_question: int,
+    ) -> None:
+        """Checks all that it can without loading weights or sending a request."""
+        parallelism = trainer.accelerator.parallelism_config
+        if trainer.is_fsdp_enabled or (parallelism is not None and parallelism.non_data_parallel_size > 1):
+            raise MartingaleError("FSDP and tensor or sequence parallelism are not supported. Use ZeRO-3.")
+        if "adapter" in policy:
+            raise MartingaleError("policy may not name an adapter: it is handed the one being trained")
+        self._trainer, self._questions = trainer, questions
+        self._settings, self._samples_per_question = settings, samples_per_question
+        self._in_place = not any(policy.get(key) for key in ("backend", "base_url", "model"))
+        self._policy_config = _in_place(trainer, policy) if self._in_place else _for_adapter(trainer, policy)
+        self._policy = self._policy_config.build()
+        self._judge = None if judge is None else _config("judge", judge).build()
+        self._readout_name, self._judge_max_new_tokens = readout, judge_max_new_tokens
+        self._template = choose_template(
+            **wording, states_prior=self._readout(self._policy).needs_stated_prior
+        )
+        for question in questions:
+            self._template.messages(question)
+
+    def run(self) -> list[Record]:
+        """Every rank must call it. Each gets all records, in the questions' order, or the same error."""
+        with training_paused(self._trainer):
+            records = self._sample_in_place() if self._in_place else self._sample_with_adapter()
+            if all(record.completion is None for record in records):
+                raise MartingaleError(f"the policy wrote no trace: {describe_drops(count_drops(records))}.")
+            if self._judge is None:
+                return records
+            readout = self._readout(self._policy)
+            return self._on_rank_zero(
+                lambda: _records_of(lambda path: reread(records, path, readout=readout))
+            )
+
+    def _sample_in_place(self) -> list[Record]:
+        args = self._trainer.args
+        share = self._questions[args.process_index :: args.world_size]
+        if self._trainer.model is not self._policy_config.model:  # `model_init` makes one at each `train()`
+            self._policy_config = replace(self._policy_config, model=self._trainer.model)
+            self._policy = self._policy_config.build()
+        with whole_model(self._trainer):
+            by_rank = from_each_rank(lambda: self._sample(self._policy, share) if share else [])
+        place = {question.id: place for place, question in enumerate(self._questions)}
+        return sorted(chain.from_iterable(by_rank), key=lambda record: place[record.question_id])
+
+    def _sample_with_adapter(self) -> list[Record]:
+        def sample() -> list[Record]:
+            # A server is likelier to see this folder than /tmp, and `push_to_hub` skips names with a `_`.
+            output_dir = Path(self._trainer.args.output_dir)
+            output_dir.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(prefix="_adapter-", dir=output_dir) as folder:
+                adapter = str(save_adapter(self._trainer.model, Path(folder).resolve()))
+                if hasattr(self._policy, "with_adapter"):  # It keeps its base model loaded.
+                    return self._sample(self._policy.with_adapter(adapter), self._questions)
+                return self._sample(replace(self._policy_config, adapter=adapter).build(), self._questions)
+
+        with whole_adapter(self._trainer):
+            return self._on_rank_zero(sample)
+
+    def _sample(self, policy: Backend, questions: Sequence[Question]) -> list[Record]:
+        # A judge reads later, once the ranks' traces are together. Self-report costs nothing meanwhile.
+        readout = self._readout(policy) if self._judge is None else SelfReport()
+        return _records_of(
+            lambda path: rollout(
+                questions,
+                policy,
+                path,
+                template=self._template,
+                settings=self._settings,
+                samples_per_question=self._samples_per_question,
+                readout=readout,
+            )
+        )
+
+    def _readout(self, policy: Backend) -> Readout:
+        return build_readout(
+            self._readout_name, ReaderModels(self._judge, policy, self._judge_max_new_tokens)
+        )
+
+    def _on_rank_zero(self, work: Callable[[], list[Record]]) -> list[Record]:
+        return from_each_rank(work if self._trainer.args.process_index == 0 else list)[0]
+
+
+def _records_of(job: Callable[[Path], list[Record]]) -> list[Record]:
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / "records.jsonl"
+        try:
+            return job(path)
+        except MartingaleError:
+            # The job ran to its end, and no row is readable. Here that is a result to log.
+            if path.exists():
+                return read_records(path)
+            raise
+
+
+def _config(role: str, given: dict[str, Any]) -> BackendConfig:
+    known = [field.name for field in fields(BackendConfig)]
+    if unknown := [key for key in given if key not in known]:
+        raise MartingaleError(f"{role} has no setting {unknown[0]!r}: choose from {', '.join(known)}")
+    if given.get("model") in (None, ""):
+        raise MartingaleError(f"{role} needs a `model`: a Hub name, a folder, or a server's name for it")
+    return BackendConfig(**given)
+
+
+def _in_place(trainer: Any, policy: dict[str, Any]) -> BackendConfig:
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    ours = {
+        "tokenizer": tokenizer,
+        "chat_template_kwargs": getattr(trainer.args, "chat_template_kwargs", None),
+    }
+    config = _config("policy", policy | {"model": trainer.model})
+    return replace(config, backend_options=ours | config.backend_options)
+
+
+def _for_adapter(trainer: Any, policy: dict[str, Any]) -> BackendConfig:
+    model = trainer.model
+    if not (
+        isinstance(model, PeftModel)
+        and len(model.active_adapters) == 1
+        and adapter_off_is_base(model.active_peft_config)
+    ):
+        raise MartingaleError(
+            "another backend can be handed only one adapter that leaves its base model unchanged, and this "
+            "run trains something else. Take backend, base_url and model out of policy, to sample in place."
+        )
+    return _config("policy", policy | {"model": policy.get("model") or model.config.name_or_path})
