@@ -1,0 +1,1 @@
+"""Ways to make examples that show a bias. Each returns failed rows too, with their cause."""
