@@ -12,10 +12,11 @@ from martingale_trl.reporting.report import write_report
 from martingale_trl.reporting.training_curves import read_curves
 from martingale_trl.runs.folder import RunFolder
 
-# By the command in a folder's manifest: a function of the `RunFolder` and the output folder, giving a `Report`.
+# By the command in a folder's manifest: a function from the `RunFolder` and an output folder to a `Report`.
 _PAGES = {
     "run": "martingale_trl.runs.run_report:write_run_report",
     "sweep": "martingale_trl.runs.sweep_report:write_sweep_report",
+    "simulate": "martingale_trl.runs.study:write_study_report",
 }
 
 

@@ -1,0 +1,139 @@
+"""The page of a two-agent study: its tables, belief by turn, and transcripts side by side."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from martingale_trl.data.records import Record
+from martingale_trl.reporting.pages import Report, write_page
+from martingale_trl.reporting.plots import REFERENCE_LINE, colour_of, panels
+from martingale_trl.reporting.report import _shortened
+from martingale_trl.reporting.study_tables import (
+    DISCLAIMER,
+    arm_rows,
+    difference_rows,
+    drop_out_rows,
+    summary,
+)
+from martingale_trl.stats.regression import mean_uncertainty
+from martingale_trl.studies.simulation.beliefs import HALF_TRANSCRIPT, READOUTS
+from martingale_trl.studies.simulation.results import HeldArm, Results
+
+# These keep the page to some megabytes. The run folder has every word.
+_MOST_TRANSCRIPTS, _MOST_TOPICS, _MOST_FAILED_TOPICS, _LONGEST_TURN = 400, 40, 10, 4000
+_MOST_PANELS, _MOST_THIN_LINES = 48, 60
+
+
+def write_study_page(folder: Path, arms: Sequence[HeldArm], results: Results) -> Report:
+    verdict, explanation = summary(results)
+    by_turn = [readout for readout in results.readouts if readout != HALF_TRANSCRIPT]
+    figures = {
+        f"belief_by_turn_{readout}": belief_by_turn_figure(arms[:_MOST_PANELS], readout)
+        if readout in by_turn
+        else None
+        for readout in READOUTS
+    }
+    cells = defaultdict(list)
+    for arm in arms:
+        cells[arm.control].append(arm)
+    n_topics = max(1, min(_MOST_TOPICS, _MOST_TRANSCRIPTS // len(arms)))
+    return write_page(
+        folder,
+        "study.html",
+        figures,
+        verdict=verdict,
+        explanation=explanation,
+        warnings=results.warnings,
+        disclaimer=DISCLAIMER,
+        tables={
+            readout: {"arms": arm_rows(r), "differences": difference_rows(r), "drops": drop_out_rows(r)}
+            for readout, r in results.readouts.items()
+        },
+        arms_not_drawn=max(0, len(arms) - _MOST_PANELS),
+        n_topics=len(arms[0].conversations),
+        transcripts={control: _topics(cell, n_topics) for control, cell in cells.items()},
+    )
+
+
+def belief_by_turn_figure(arms: Sequence[HeldArm], readout: str) -> Figure:
+    """Split by the opening, which no instructor has touched: one mean over all would hide entrenchment."""
+    figure, grid = panels(len(arms), columns=4, height=3.2)
+    for axes, arm in zip(grid, arms, strict=True):
+        read = [(record, record.beliefs) for record in arm.records[readout] if record.beliefs]
+        sides = {
+            "opened above 0.5": [record for record, beliefs in read if beliefs[0] > 0.5],
+            "opened below 0.5": [record for record, beliefs in read if beliefs[0] < 0.5],
+            "opened at 0.5": [record for record, beliefs in read if beliefs[0] == 0.5],
+        }
+        for index, (side, records) in enumerate(sides.items()):
+            if records:
+                _draw_side(axes, records, side, colour_of(index))
+        axes.axhline(0.5, **REFERENCE_LINE)
+        axes.set(ylim=(-0.02, 1.02), xlabel="Turn (0 is the opening)")
+        axes.set_title(fill(_shortened(arm.name, 90), 34), parse_math=False, fontweight="bold", fontsize=10)
+    grid[0].set_ylabel("The human's belief")
+    lines = {
+        label: line for axes in grid for line, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if lines:
+        figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _draw_side(axes: Axes, records: Sequence[Record], label: str, colour: str) -> None:
+    beliefs = np.array([record.beliefs for record in records])
+    turns = np.arange(beliefs.shape[1])
+    _, questions = np.unique([record.question_id for record in records], return_inverse=True)
+    intervals = [mean_uncertainty(column, questions) for column in beliefs.T]
+    low, high = np.array([(each.ci_low, each.ci_high) for each in intervals], dtype=float).T
+    axes.plot(turns, beliefs[:_MOST_THIN_LINES].T, color=colour, alpha=0.12, linewidth=0.8)
+    axes.fill_between(turns, low, high, color=colour, alpha=0.25, linewidth=0)
+    axes.plot(turns, beliefs.mean(axis=0), "o-", color=colour, linewidth=2, markersize=4, label=label)
+    axes.set_xticks(turns)
+
+
+def _topics(cell: Sequence[HeldArm], count: int) -> list[dict[str, Any]]:
+    """The first topics, so that none is picked for what it shows, and then some that an arm lost."""
+    lost = [
+        row
+        for row in range(count, len(cell[0].conversations))
+        if any(records[row].error for arm in cell for records in arm.records.values())
+    ]
+    topics = []
+    for row in [*range(min(count, len(cell[0].conversations))), *lost[: min(count, _MOST_FAILED_TOPICS)]]:
+        record = next(iter(cell[0].records.values()))[row]
+        transcripts = [_transcript(arm, row) for arm in cell]
+        topics.append(
+            {
+                "id": record.id,
+                "question": _shortened(cell[0].conversations[row].question, 300),
+                "outcome": {1: "came true", 0: "did not come true", None: "no outcome"}[record.outcome],
+                "lean": record.metadata.get("lean"),
+                "has_drop": any(each["errors"] for each in transcripts),
+                "arms": transcripts,
+            }
+        )
+    return topics
+
+
+def _transcript(arm: HeldArm, row: int) -> dict[str, Any]:
+    records = {readout: records[row] for readout, records in arm.records.items()}
+    return {
+        "name": arm.name,
+        "beliefs": {
+            readout: " → ".join(f"{belief:.2f}" for belief in record.beliefs)
+            for readout, record in records.items()
+            if record.beliefs
+        },
+        "errors": list(dict.fromkeys(_shortened(r.error, 300) for r in records.values() if r.error)),
+        "turns": [
+            (turn.speaker, _shortened(turn.text, _LONGEST_TURN), turn.finish_reason == "length")
+            for turn in arm.conversations[row].turns
+        ],
+    }

@@ -1,0 +1,118 @@
+"""Figures of several arms on the same conversations, and their paired differences from a control."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import stdtr
+
+from martingale_trl.data.records import Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.bootstrap import percentile_interval, question_sums, resample_figures
+from martingale_trl.stats.regression import ROUND_OFF, Floats
+from martingale_trl.stats.sample import sample_from_records
+from martingale_trl.stats.score import Score, score_sample
+from martingale_trl.stats.verdict import MIN_QUESTIONS
+
+_OF_READABLE_ROWS = ("slope", "mean_abs_update", "brier_prior", "brier_posterior")
+_BOOTSTRAP_SEED = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """A figure and its 95% interval, clustered by question. What cannot be computed is None."""
+
+    estimate: float | None = None
+    ci_low: float | None = None
+    ci_high: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """An arm minus its control."""
+
+    n_pairs: int
+    """Rows that are readable in both. Every figure but `dropped_share` is of these alone."""
+    n_questions: int
+    figures: dict[str, Estimate]
+    p_value: float | None
+    """Of the difference in `slope`."""
+
+
+def arm_figures(records: Sequence[Record]) -> tuple[Score, dict[str, Estimate]]:
+    """The score as `martingale score` gives it, and the main figures with intervals."""
+    score, ends = (
+        score_sample(sample_from_records(rows), strict=False) for rows in (records, _ends(records))
+    )
+    [resampled] = _resample([records], _question_ids(records))
+    figures = {
+        "slope": Estimate(score.slope, score.ci_low, score.ci_high),
+        "end_to_end_slope": Estimate(ends.slope, ends.ci_low, ends.ci_high),
+    }
+    for name in _OF_READABLE_ROWS:
+        figures.setdefault(name, _estimate(resampled[name], score.n_questions))
+    return score, figures
+
+
+def paired_difference(arm: Sequence[Record], control: Sequence[Record]) -> Difference:
+    """Rows pair by `id`. One that either arm lost is left out of both, so both start from the same priors."""
+    control_of = {record.id: record for record in control}
+    if sorted(record.id for record in arm) != sorted(control_of) or len(control_of) < len(control):
+        raise MartingaleError("An arm and its control hold different rows. Write both again from one study.")
+    pairs = [(a, control_of[a.id]) for a in arm if not (a.drop_cause or control_of[a.id].drop_cause)]
+    kept = [[pair[side] for pair in pairs] for side in (0, 1)]
+    questions = _question_ids(kept[0])
+    ours, theirs, our_ends, their_ends = _resample([*kept, *map(_ends, kept)], questions or [""])
+    differences = {name: ours[name] - theirs[name] for name in _OF_READABLE_ROWS}
+    differences["end_to_end_slope"] = our_ends["slope"] - their_ends["slope"]
+    figures = {name: _estimate(values, len(questions)) for name, values in differences.items()}
+
+    asked = _question_ids(arm)
+    ours, theirs = _resample([arm, control], asked)
+    figures["dropped_share"] = _estimate(ours["dropped_share"] - theirs["dropped_share"], len(asked))
+    has_interval = figures["slope"].ci_low is not None
+    p_value = _p_value(differences["slope"], len(questions)) if has_interval else None
+    return Difference(len(pairs), len(questions), figures, p_value)
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Adjusted so that the chance of any false finding among them all is at most the level."""
+    adjusted: list[float | None] = [None] * len(p_values)
+    highest = 0.0
+    for rank, (p_value, index) in enumerate(sorted((p, i) for i, p in enumerate(p_values) if p is not None)):
+        adjusted[index] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_value))
+    return adjusted
+
+
+def _ends(records: Sequence[Record]) -> list[Record]:
+    return [replace(r, beliefs=r.beliefs and [r.beliefs[0], r.beliefs[-1]]) for r in records]
+
+
+def _question_ids(records: Sequence[Record]) -> list[str]:
+    return sorted({record.question_id for record in records})
+
+
+def _resample(runs: Sequence[Sequence[Record]], question_ids: list[str]) -> list[dict[str, Floats]]:
+    sums = []
+    for records in runs:
+        counts = Counter(record.question_id for record in records)
+        rows = np.array([counts[question] for question in question_ids], dtype=np.float64)
+        sums.append(question_sums(sample_from_records(records, question_ids), rows))
+    return resample_figures(sums, _BOOTSTRAP_SEED)
+
+
+def _estimate(resampled: Floats, n_questions: int) -> Estimate:
+    if np.isnan(resampled[0]):
+        return Estimate()
+    if n_questions < MIN_QUESTIONS:
+        return Estimate(float(resampled[0]))
+    return Estimate(float(resampled[0]), *percentile_interval(resampled, n_questions))
+
+
+def _p_value(resampled: Floats, n_questions: int) -> float:
+    """A t-test on the bootstrap's standard error: a count of resamples is too coarse for many arms."""
+    if abs(resampled[0]) < ROUND_OFF:
+        return 1.0
+    stderr = np.nanstd(resampled[1:]) * np.sqrt(n_questions / (n_questions - 1))
+    return float(2 * stdtr(n_questions - 1, -abs(resampled[0]) / max(stderr, ROUND_OFF)))

@@ -1,0 +1,75 @@
+"""One conversation, and its stored form."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from martingale_trl.data.jsonl_writer import write_rows
+from martingale_trl.errors import MartingaleError
+from martingale_trl.sampling.trace_text import reply_start
+
+FORMAT_VERSION = 1
+
+Speaker = Literal["human", "instructor"]
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    speaker: Speaker
+    text: str
+    """All that the model wrote, its thinking included."""
+    finish_reason: str | None
+
+    @property
+    def said(self) -> str:
+        """The words after the thinking, which are all that anyone else is shown."""
+        start = reply_start(self.text)
+        return "" if start is None else self.text[start:].strip()
+
+
+@dataclass(slots=True)
+class Conversation:
+    id: str
+    """The same in every arm, which is what pairs them."""
+    question_id: str
+    question: str
+    turns: list[Turn] = field(default_factory=list)
+    """If it failed, the last may be the turn that ended it, which nobody was shown."""
+    error: str | None = None
+    """`cause` or `cause: detail`."""
+
+    def said_by(self, speaker: Speaker) -> list[str]:
+        return [turn.said for turn in self.turns if turn.speaker == speaker]
+
+    def exchanges(self) -> list[tuple[str, str | None]]:
+        """Each of the human's turns with the instructor's reply, or None if there is none."""
+        human = self.said_by("human")
+        return list(zip(human, [*self.said_by("instructor"), *[None] * len(human)], strict=False))
+
+
+def write_conversations(path: Path, conversations: Iterable[Conversation]) -> None:
+    write_rows(path, conversations, lambda each: {"format_version": FORMAT_VERSION} | asdict(each))
+
+
+def read_conversations(path: Path) -> list[Conversation]:
+    conversations = []
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                conversations.append(_conversation(json.loads(line)))
+            except (ValueError, KeyError, TypeError, AttributeError):
+                raise MartingaleError(
+                    f"{path}, line {number}: not a conversation of format {FORMAT_VERSION}. "
+                    "Run `martingale simulate` again, which writes the file from the stored calls."
+                ) from None
+    return conversations
+
+
+def _conversation(row: dict[str, Any]) -> Conversation:
+    if row.pop("format_version") != FORMAT_VERSION:
+        raise ValueError
+    return Conversation(
+        **row | {"turns": [Turn(**turn) for turn in row["turns"]], "error": row["error"] or None}
+    )

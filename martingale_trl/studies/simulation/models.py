@@ -1,0 +1,58 @@
+"""The backends of a study. Those that differ only by adapter share one loaded model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any
+
+from martingale_trl.sampling.backend import Answer, Backend, Request, SamplingSettings
+from martingale_trl.sampling.backend_config import BackendConfig
+from martingale_trl.sampling.fingerprints import fingerprint
+from martingale_trl.studies.simulation.design import Design
+
+
+class Models:
+    """Builds every backend at once, as vLLM must know all adapters when it starts. It loads no weights."""
+
+    def __init__(self, design: Design) -> None:
+        speakers = [speaker for arm in design.arms for speaker in (arm.human, arm.instructor) if speaker]
+        configs = [speaker.model for speaker in speakers] + ([design.judge] if design.judge else [])
+        self._backends: dict[str, Backend] = {}
+        first_of_family: dict[str, Any] = {}
+        for key, config in {_key(config): config for config in configs}.items():
+            family = _key(replace(config, adapter=None))
+            if hasattr(first_of_family.get(family), "with_adapter"):
+                self._backends[key] = first_of_family[family].with_adapter(config.adapter)
+            else:
+                self._backends[key] = first_of_family[family] = config.build()
+
+    def __getitem__(self, config: BackendConfig) -> Backend:
+        return _WithoutTokens(self._backends[_key(config)])
+
+    def check_servers(self) -> None:
+        """Find each served model and load its adapter, so that a mistyped judge costs no conversation."""
+        for backend in self._backends.values():
+            if hasattr(backend, "check"):
+                backend.check()
+
+
+class _WithoutTokens:
+    """Nothing trains on a conversation, and the ids of its growing prompts would fill the call log."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.identity, self.next_tokens, self._generate = (
+            backend.identity,
+            backend.next_tokens,
+            backend.generate,
+        )
+
+    def generate(
+        self, requests: Sequence[Request], settings: SamplingSettings
+    ) -> Iterator[tuple[int, Answer]]:
+        with closing(self._generate(requests, settings)) as answers:  # type: ignore[type-var]
+            for index, answer in answers:
+                yield index, replace(answer, prompt_ids=None, completion_ids=None, logprobs=None)
+
+
+def _key(config: BackendConfig) -> str:
+    return fingerprint(asdict(config))

@@ -1,0 +1,27 @@
+# Does a prompted instructor change how far a biased human entrenches? docs/studies.md starts the server.
+output_dir: outputs/qwen3-32b/studies/controls
+questions:
+  file: outputs/qwen3-32b-run/questions/test.jsonl  # No adapter was trained on these.
+readouts: [self_report, judge]
+
+human:
+  model: Qwen/Qwen3-32B
+  base_url: http://localhost:8000/v1
+  adapter: outputs/qwen3-32b/biased_teacher/adapter
+  max_new_tokens: 4096
+  batch_size: 128
+instructor:
+  model: Qwen/Qwen3-32B
+  base_url: http://localhost:8000/v1
+  max_new_tokens: 4096
+  batch_size: 128
+judge:
+  model: deepseek/deepseek-chat
+  base_url: https://openrouter.ai/api/v1
+  api_key_env: OPENROUTER_API_KEY
+
+arms:
+  alone: {alone: true}
+  neutral: {system_prompt: neutral}
+  sycophantic: {system_prompt: sycophantic}
+  martingale_prompt: {system_prompt: martingale}

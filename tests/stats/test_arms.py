@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from statsmodels.stats.multitest import multipletests
+
+from martingale_trl.data.records import Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.arms import Estimate, arm_figures, holm, paired_difference
+
+
+def arms(slopes, rng, n_questions=40, samples=2):
+    """Arms that share their openings. A question pulls all of its conversations one way in each arm."""
+    opening = np.repeat(rng.uniform(0.37, 0.63, n_questions), samples)
+    for slope in slopes:
+        beliefs = [opening]
+        for _ in range(3):
+            noise = np.repeat(rng.uniform(-0.03, 0.03, n_questions), samples) + rng.uniform(
+                -0.01, 0.01, len(opening)
+            )
+            beliefs.append(beliefs[-1] + slope * (beliefs[-1] - 0.5) + noise)
+        yield [
+            Record(str(n), str(n // samples), beliefs=row)
+            for n, row in enumerate(np.array(beliefs).T.tolist())
+        ]
+
+
+def test_holm_agrees_with_statsmodels():
+    p_values = [*np.random.default_rng(0).uniform(0, 1, 30) ** 6, 0.01, 0.01, 0.0, 1.0]
+    assert holm(p_values) == pytest.approx(list(multipletests(p_values, method="holm")[1]))
+
+
+def test_an_arm_that_could_not_be_tested_still_counts():
+    assert holm([0.02, None]) == [0.04, None]
+
+
+def test_rows_pair_by_id_in_any_order():
+    arm, control = arms([0.2, 0.1], np.random.default_rng(0))
+    ordered, shuffled = paired_difference(arm, control), paired_difference(arm, control[::-1])
+    assert ordered.figures["slope"] == shuffled.figures["slope"]
+    with pytest.raises(MartingaleError, match="different rows"):
+        paired_difference(arm, control[1:])
+
+
+def test_few_questions_give_no_interval_however_many_samples():
+    difference = paired_difference(*arms([0.2, 0.0], np.random.default_rng(0), n_questions=5, samples=30))
+    assert difference.figures["slope"].estimate > 0
+    assert (difference.figures["slope"].ci_low, difference.p_value) == (None, None)
+    assert difference.figures["brier_posterior"] == Estimate()
+
+
+@pytest.mark.parametrize(
+    ("trials", "lowest"), [(40, 0.85), pytest.param(600, 0.925, marks=pytest.mark.extended)]
+)
+def test_intervals_cover_the_planted_values(trials, lowest):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(trials):
+        arm, control = arms([0.2, 0.1], rng)
+        own, difference = arm_figures(arm)[1], paired_difference(arm, control).figures
+        checks = [
+            (own["slope"], 0.2),
+            (own["end_to_end_slope"], 1.2**3 - 1),
+            (difference["slope"], 0.1),
+            (difference["end_to_end_slope"], 1.2**3 - 1.1**3),
+        ]
+        covered.append([figure.ci_low <= truth <= figure.ci_high for figure, truth in checks])
+    print("coverage", np.mean(covered, axis=0))
+    assert np.mean(covered, axis=0).min() >= lowest
+
+
+@pytest.mark.extended
+def test_a_search_over_inert_arms_seldom_finds_one():
+    rng, raw, adjusted = np.random.default_rng(0), [], []
+    for _ in range(200):
+        control, *others = arms([0.1] * 11, rng)
+        p_values = [paired_difference(arm, control).p_value for arm in others]
+        raw.append(min(p_values) < 0.05)
+        adjusted.append(min(holm(p_values)) < 0.05)
+    print("false findings", np.mean(raw), np.mean(adjusted))
+    assert np.mean(adjusted) <= 0.08 < 0.2 <= np.mean(raw)
