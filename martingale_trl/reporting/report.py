@@ -34,13 +34,15 @@ def write_report(
     curves: Curves | None = None,
     sources: Sequence[str] = (),
     warnings: Sequence[str] = (),
+    headline: tuple[str, str] | None = None,
     template: str = "report.html",
     figures: Mapping[str, Figure | None] | None = None,
     **values: Any,
 ) -> Report:
     """Report on one run, or compare two. `sources` tells the reader where the records came from.
 
-    A `template` that extends report.html can show further `figures` and `values`.
+    A `template` that extends report.html can show further `figures` and `values`. A `headline` takes the
+    place of the verdict and its explanation.
     """
     if after is None:
         comparison, runs, scores = None, {"this run": before}, {"this run": score_records(before)}
@@ -51,6 +53,7 @@ def write_report(
         scores = {"before": comparison.before, "after": comparison.after}
         verdict, explanation = comparison.verdict, verdict_explanation(comparison)
 
+    verdict, explanation = headline or (verdict, explanation)
     return write_page(
         folder,
         template,

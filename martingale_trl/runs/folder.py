@@ -15,6 +15,9 @@ from martingale_trl.data.text_files import write_lines
 from martingale_trl.errors import MartingaleError
 
 FORMAT_VERSION = 1
+RECORDS = "records.jsonl"
+"""In the folder of a stage that samples."""
+SERVED_LOGPROBS = "served_logprobs.jsonl"
 # The children of a killed command hold its lock for the moment that they take to die.
 _LOCK_WAIT_SECONDS = 3
 
@@ -85,6 +88,34 @@ class RunFolder:
         """The folder of the page and its pictures."""
         return self.path / "report"
 
+    # A run's and a sweep's stages
+
+    @property
+    def questions(self) -> Path:
+        return self.stage("questions")
+
+    def of_round(self, number: int, stage: str) -> Path:
+        """`rollouts`, `training`, `validation` or `test`. Round 0 is the start, and may have `difficulty`."""
+        return self.stage(f"round-{number}", stage)
+
+    def tested_rounds(self) -> list[str]:
+        """One entry for each set of trained weights that has been sampled on the test questions."""
+        tests = [path for name in ("test", "test.old-*") for path in self.path.glob(f"round-*/{name}")]
+        return sorted(
+            path.parent.name.removeprefix("round-") for path in tests if path.parent.name != "round-0"
+        )
+
+    @property
+    def tracking(self) -> Path:
+        return self.path / "tracking"
+
+    @property
+    def shared_start(self) -> Path:
+        return self.stage("start")
+
+    def of_arm(self, arm: str, seed: int) -> "RunFolder":
+        return RunFolder(self.stage("arms", arm, f"seed-{seed}"))
+
     # The demo's files
 
     @property
@@ -120,6 +151,30 @@ class RunFolder:
     @property
     def update_plot(self) -> Path:
         return self.path / "prior_against_update.png"
+
+
+@dataclass(frozen=True)
+class TrainingFolder:
+    """A run's training stage."""
+
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        """The adapter, or the whole model."""
+        return self.path / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def trainer_state(self) -> Path:
+        return self.path / "trainer_state.json"
+
+    @property
+    def logprob_gap(self) -> Path:
+        return self.path / "logprob_gap.json"
 
 
 def folder_name(name: str) -> str:
@@ -173,7 +228,7 @@ def _locked(path: Path) -> Iterator[None]:
             except BlockingIOError:
                 if time.monotonic() > deadline:
                     raise MartingaleError(
-                        f"another process is working in {path.parent}. Wait for it, or choose another output_dir."
+                        f"another process is working in {path.parent}. Wait, or choose another output_dir."
                     ) from None
                 time.sleep(0.05)
         os.set_inheritable(file.fileno(), True)

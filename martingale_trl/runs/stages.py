@@ -27,6 +27,10 @@ STAGE_FILE = "stage.json"
 _MAY_HOLD_A_KEY = {"extra_body", "hf_token", "hub_token", "token", "api_key"}
 
 
+class SettingsChanged(MartingaleError):
+    """A finished stage was made from other inputs."""
+
+
 def run_stage(
     path: Path,
     inputs: Mapping[str, Any],
@@ -72,7 +76,7 @@ def is_finished(path: Path, inputs: Mapping[str, Any], *, redo: bool = False) ->
         raise MartingaleError(f"{path} has lost its {STAGE_FILE}. Remove the folder to have it made again.")
     changed = _differences(read_json(path / STAGE_FILE)["inputs"], recordable(inputs))
     if changed and not redo:
-        raise MartingaleError(
+        raise SettingsChanged(
             f"{path} was made with other settings: {changed}. Restore them, choose another output_dir, "
             "or add --redo to make again what depends on them."
         )

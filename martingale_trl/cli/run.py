@@ -1,0 +1,42 @@
+"""`martingale run X.yaml`"""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from martingale_trl.cli.config_flags import add_config_arguments
+from martingale_trl.cli.output import show
+from martingale_trl.data.config_file import read_config
+from martingale_trl.reporting.run_rows import flat_rows
+from martingale_trl.reporting.tables import align
+from martingale_trl.runs.dry_run import dry_run
+from martingale_trl.runs.preflight import prepare
+from martingale_trl.runs.publish import push_run
+from martingale_trl.runs.rounds import run_rounds
+from martingale_trl.runs.run_config import RunConfig
+from martingale_trl.runs.run_report import run_table
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--dry_run", action="store_true", help="check settings, data, keys and servers, and count the calls"
+    )
+
+
+def run(args: Namespace) -> None:
+    config = read_config(args.config, RunConfig, args.overrides)
+    prepared = prepare(config)
+    if args.dry_run:
+        return show_dry_run(args, dry_run([prepared]))
+    result = run_rounds(prepared, redo=args.redo)
+    show(args, run_table(config.folder), result)
+    if config.hub:
+        logger.info(f"Pushed to {push_run(config, config.hub)}")
+
+
+def show_dry_run(args: Namespace, plan: dict[str, Any]) -> None:
+    table = align(flat_rows(plan | {"notes": None}))
+    show(args, "\n".join([table, "", *plan["notes"], "All checks passed. Nothing was written."]), plan)

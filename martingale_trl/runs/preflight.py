@@ -1,0 +1,194 @@
+"""Everything about a run that can be checked before a model loads."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.data.record_files import read_records
+from martingale_trl.data.records import Question, Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.children import Child, check_accelerate_config
+from martingale_trl.runs.hub import check_hub
+from martingale_trl.runs.run_config import RunConfig
+from martingale_trl.runs.sampling_job import load_backend
+from martingale_trl.runs.split import Split, draw_questions, refuse_held_out_rollouts, split_questions
+from martingale_trl.runs.tracking import check_wandb
+from martingale_trl.runs.training_settings import rows_per_step, with_defaults
+from martingale_trl.sampling.adapters import read_adapter_config, refuse_adapter_as_model
+from martingale_trl.sampling.fingerprints import source_fingerprint
+from martingale_trl.sampling.prompts import PromptTemplate, choose_template
+from martingale_trl.sampling.readout import ReaderModels
+from martingale_trl.sampling.readouts import build_readout
+from martingale_trl.stats.rewards import RewardSettings, missing_input
+from martingale_trl.stats.verdict import MIN_QUESTIONS
+from martingale_trl.studies.curriculum import Curriculum, in_order, steps_per_round
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run's settings, and what follows from them and its files."""
+
+    config: RunConfig
+    model: str
+    adapter: str | None
+    split: Split | None
+    template: PromptTemplate
+    stored_rollouts: list[Record] | None
+    training: dict[str, Any]
+    rows_per_step: int
+    arm: str | None = None
+
+    def questions(self, part: str) -> list[Question]:
+        """Of a held-out part, only those that are evaluated."""
+        questions = self.split.parts[part] if self.split else []
+        evaluation = self.config.evaluation
+        return questions if part == "train" else draw_questions(questions, evaluation.max_questions, 0)
+
+    def curriculum(self, start: list[Record]) -> Curriculum | None:
+        config = self.config
+        return config.curriculum and Curriculum(
+            config.curriculum,
+            self.questions("train"),
+            start,
+            rounds=config.rounds,
+            rows_per_step=self.rows_per_step,
+            samples_per_question=config.rollouts.counts(1)[1],
+            seed=config.seed,
+        )
+
+
+def prepare(config: RunConfig) -> Prepared:
+    """The checks that need no child process."""
+    config.folder.check("run")
+    check_wandb(config.wandb)
+    model, adapter = _weights(config)
+    if config.accelerate_config is not None:
+        check_accelerate_config(config.accelerate_config)
+    stand_in: Any = object()  # The read-out is only asked what it needs of a prompt.
+    readout = build_readout(config.readout, ReaderModels(config.judge and stand_in, stand_in))
+    template = choose_template(**asdict(config.prompt), states_prior=readout.needs_stated_prior)
+    split = config.questions and split_questions(config.questions, needs_held_out=not config.train_only)
+    for part in split.parts.values() if split else ():
+        for question in part:
+            template.messages(question)
+    stored = read_records(config.rollouts.file) if config.rollouts.file else None
+    if stored and split and not config.train_only:
+        refuse_held_out_rollouts(stored, split, str(config.rollouts.file))
+    training = with_defaults(in_order(config.training) if config.curriculum else config.training)
+    batch = rows_per_step(training, config.accelerate_config)
+    prepared = Prepared(config, model, adapter, split, template, stored, training, batch)
+    if not config.train_only:
+        _check_held_out(prepared)
+    if config.curriculum and config.curriculum.needs_starting_rollouts:
+        _curriculum_rows(prepared)
+    else:
+        prepared.curriculum([])
+    return prepared
+
+
+def check_in_child(prepared: Prepared, child: Child) -> RewardSettings:
+    """The trainer's settings, the tokenizers, keys and endpoints. No weights load and nothing is sampled."""
+    config = prepared.config
+    if config.hub:
+        check_hub(config.hub)
+    reward, has_gpu = child.call(f"{__package__}.training_job:check_settings", prepared.training)
+    if has_gpu:
+        child.stop()  # TRL has touched the GPU, where vLLM expects to be first.
+    if config.samples_anything:
+        child.call(f"{__name__}:check_backends", config, prepared.model, prepared.adapter)
+    questions = prepared.questions("train")
+    rows = [Record(q.id, q.id, outcome=q.outcome, stated_probability=0.5) for q in questions]
+    for source, records in (("training question", rows), ("stored rollout", prepared.stored_rollouts)):
+        if records and all(missing_input(record, reward) for record in records):
+            raise MartingaleError(
+                f"every {source} has {missing_input(records[0], reward)}, which reward_mode "
+                f"{reward.reward_mode!r} needs. Add it, or choose another training.reward_mode."
+            )
+    return reward
+
+
+def check_all(runs: Sequence[Prepared]) -> list[RewardSettings]:
+    """`check_in_child` for each run, in one process and once for each arm."""
+    rewards: dict[str | None, RewardSettings] = {}
+    with Child("checking") as child:
+        for run in runs:
+            try:
+                rewards[run.arm] = rewards.get(run.arm) or check_in_child(run, child)
+            except MartingaleError as error:
+                raise MartingaleError(f"arm {run.arm!r}: {error}" if run.arm else error) from None
+    return [rewards[run.arm] for run in runs]
+
+
+def check_backends(config: RunConfig, model: str, adapter: str | None) -> None:
+    policy = load_backend(config.policy.serving(model, adapter))
+    if hasattr(policy, "check") and not policy.check().is_self_hosted and config.samples_trained_weights:
+        raise MartingaleError(
+            f"{config.policy.base_url} is no vLLM or SGLang server, so it cannot load each round's adapter. "
+            "Serve the model with one of those, or drop policy.base_url."
+        )
+    if config.judge and hasattr(judge := load_backend(config.judge), "check"):
+        judge.check()
+
+
+def planned_traces(prepared: Prepared) -> Counter[str]:
+    """`start` are the starting policy's, which a sweep's runs share, and `trained` the others."""
+    config, traces = prepared.config, Counter[str]()
+    training = len(prepared.questions("train"))
+    for number in range(1 + bool(prepared.stored_rollouts), config.rounds + 1):
+        most, samples = config.rollouts.counts(number)
+        rows = (
+            _curriculum_rows(prepared, number)
+            if config.curriculum
+            else min(most or training, training) * samples
+        )
+        traces["start" if number == 1 else "trained"] += rows
+    if config.curriculum and config.curriculum.needs_starting_rollouts:
+        traces["start"] += training * config.rollouts.counts(1)[1]
+    if not config.train_only:
+        samples = config.evaluation.samples_per_question
+        validation, test = (len(prepared.questions(part)) * samples for part in ("validation", "test"))
+        traces.update(start=validation + test, trained=config.rounds * validation + test)
+    return traces
+
+
+def _curriculum_rows(prepared: Prepared, round_number: int = 1) -> int:
+    """Where the buckets are not known yet, the rows that are trained on; a few more are sampled."""
+    config = prepared.config
+    assert config.curriculum is not None
+    if not config.curriculum.needs_starting_rollouts and (curriculum := prepared.curriculum([])):
+        plan = curriculum.plan(round_number)
+        return len(plan.questions) * plan.samples_per_question
+    rows = len(prepared.questions("train")) * config.rollouts.counts(1)[1]
+    batch = prepared.rows_per_step
+    return steps_per_round(config.curriculum, rounds=config.rounds, rows=rows, rows_per_step=batch) * batch
+
+
+def _weights(config: RunConfig) -> tuple[str, str | None]:
+    """Folders by their full paths, since an adapter remembers its base by name."""
+    folder = Path(config.model).expanduser()
+    if not folder.is_dir() and (config.model.startswith(("/", ".", "~")) or config.model.count("/") > 1):
+        raise MartingaleError(
+            f"there is no model folder {config.model}. Paths start from the working directory."
+        )
+    model = str(folder.resolve()) if folder.is_dir() else config.model
+    refuse_adapter_as_model(model)
+    if config.adapter is None:
+        return model, None
+    adapter = str(Path(config.adapter).expanduser().resolve())
+    base = str(read_adapter_config(adapter).get("base_model_name_or_path"))
+    if source_fingerprint(base) != source_fingerprint(model):
+        raise MartingaleError(
+            f"{config.adapter} was trained on {base}, not on {config.model}. Give that as `model`, or mend "
+            "base_model_name_or_path in its adapter_config.json."
+        )
+    return model, adapter
+
+
+def _check_held_out(prepared: Prepared) -> None:
+    config, validation = prepared.config, prepared.questions("validation")
+    if len(validation) < MIN_QUESTIONS:
+        raise MartingaleError(f"a verdict needs evaluation.max_questions of {MIN_QUESTIONS} or more.")
+    if config.select_by == "brier_posterior" and all(question.outcome is None for question in validation):
+        raise MartingaleError("no validation question has an outcome. Add some, or change select_by.")

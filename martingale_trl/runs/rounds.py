@@ -1,0 +1,194 @@
+"""`martingale run`: evaluate the start, then sample, train and evaluate in rounds, then test the best."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.data.drops import count_drops, describe_drops
+from martingale_trl.data.record_files import read_records
+from martingale_trl.data.records import Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.children import Child
+from martingale_trl.runs.folder import RECORDS, TrainingFolder, read_json, write_json
+from martingale_trl.runs.preflight import Prepared
+from martingale_trl.runs.receipt import make_receipt
+from martingale_trl.runs.run_report import write_run_report
+from martingale_trl.runs.run_stages import RunStages, SharedStart
+from martingale_trl.runs.selection import Choice, choose_round, has_no_clear_slope, reason_to_stop
+from martingale_trl.runs.split import draw_questions
+from martingale_trl.runs.stages import recordable, stage_facts
+from martingale_trl.runs.tracking import Tracker
+from martingale_trl.stats.compare import Comparison, compare_records
+from martingale_trl.stats.rewards import RewardSettings
+from martingale_trl.stats.sample import sample_from_records
+from martingale_trl.stats.score import Score, score_sample
+
+logger = logging.getLogger(__name__)
+
+
+def run_rounds(
+    prepared: Prepared,
+    *,
+    redo: bool = False,
+    shared: SharedStart | None = None,
+    reward: RewardSettings | None = None,
+) -> dict[str, Any]:
+    """Do whatever the folder still lacks, and return its result.json. `reward` is from an earlier check."""
+    config, folder = prepared.config, prepared.config.folder
+    with folder.claim("run"), Tracker(config.wandb, folder.tracking, recordable(config)) as tracker:
+        with Child("sampling") as sampler:
+            stages = RunStages(prepared, folder, sampler, redo, shared, reward)
+            run = _Run(prepared, stages, tracker)
+            result = run.to_the_end()
+        write_json(folder.receipt, make_receipt(prepared, folder, stages.used, run.curriculum))
+        write_run_report(folder, folder.report, result)
+        write_json(folder.result, result)
+    return read_json(folder.result)
+
+
+class _Run:
+    def __init__(self, prepared: Prepared, stages: RunStages, tracker: Tracker) -> None:
+        self._prepared, self._config, self._folder = prepared, prepared.config, prepared.config.folder
+        self._stages, self._tracker = stages, tracker
+        self._rounds: list[dict[str, Any]] = []
+        self._against_start: list[Comparison] = []
+        self._warnings: list[str] = []
+
+    def to_the_end(self) -> dict[str, Any]:
+        config, stopped = self._config, None
+        self._stages.questions()
+        if not config.train_only:
+            self._evaluate_start()
+        needs_difficulty = config.curriculum and config.curriculum.needs_starting_rollouts
+        self.curriculum = self._prepared.curriculum(
+            _records(self._stages.difficulty()) if needs_difficulty else []
+        )
+        for number in range(1, config.rounds + 1):
+            entry = self._train(number)
+            self._rounds.append(entry if config.train_only else entry | self._evaluate(number))
+            may_stop = not config.train_only and number < config.rounds
+            if may_stop and (stopped := reason_to_stop(self._against_start, config.select_by, config.stop)):
+                break
+        if config.train_only:
+            choice, test = Choice(config.rounds, "It is the last round. Nothing was evaluated."), None
+        else:
+            choice = choose_round(self._against_start, config.select_by)
+            test = self._test(choice.round_number)
+        chosen = choice.round_number
+        weights = chosen and TrainingFolder(self._folder.of_round(chosen, "training")).model
+        return {
+            "chosen_round": chosen,
+            "reason": choice.reason,
+            "weights": weights and str(weights.relative_to(self._folder.path)),
+            "stopped": stopped,
+            "test": test,
+            "rounds": self._rounds,
+            "warnings": self._warnings,
+        }
+
+    def _evaluate_start(self) -> None:
+        stage = self._stages.evaluation(0, "validation")
+        self._start = self._last = _records(stage)
+        score = _start_score(self._start, stage)
+        self._tracker.log_evaluation(0, self._start)
+        self._rounds.append({"round": 0, "validation": score.to_dict()})
+        logger.info(f"Start: slope {score.slope:+.3f} on the validation questions")
+        if has_no_clear_slope(score):
+            self._warn(
+                f"The start has no clear slope on the validation questions ({score.slope:+.3f}, from "
+                f"{score.ci_low:+.3f} to {score.ci_high:+.3f}), so a smaller one may be luck."
+            )
+
+    def _train(self, number: int) -> dict[str, Any]:
+        plan = self.curriculum and self.curriculum.plan(number)
+        if plan is None:
+            most, samples = self._config.rollouts.counts(number)
+            seed = self._stages.rollout_settings(number).seed
+            questions = draw_questions(self._prepared.questions("train"), most, seed)
+        else:
+            questions, samples = plan.questions, plan.samples_per_question
+        rollouts = self._stages.rollouts(number, questions, samples)
+        stage = self._stages.training(number, rollouts, plan)
+        facts, history = stage_facts(stage), json.loads(TrainingFolder(stage).trainer_state.read_bytes())
+        gap = [{"step": 1, "logprob_gap": facts["logprob_gap"]["gap"]}] if facts["logprob_gap"] else []
+        self._tracker.log_training(number, [*gap, *history["log_history"]])
+        if facts["logprob_gap"] is None:
+            self._warn(
+                f"Round {number}'s rollouts have no log-probs, so nothing shows which weights wrote them."
+            )
+        elif facts["logprob_gap"]["fault"]:
+            self._warn(f"Round {number}: {facts['logprob_gap']['fault']}")
+        return {
+            "round": number,
+            "rollouts": _score(_records(rollouts)).to_dict(),
+            "training": {name: facts[name] for name in ("rows", "dropped_by_cause", "steps", "logprob_gap")},
+        }
+
+    def _evaluate(self, number: int) -> dict[str, Any]:
+        records, last = _records(self._stages.evaluation(number, "validation")), self._last
+        against_start = compare_records(self._start, records)
+        against_last = against_start if number == 1 else compare_records(last, records)
+        if [record.completion for record in records] == [record.completion for record in last]:
+            self._warn(
+                f"Round {number} changed no validation trace. Its steps were too small, or the sampler did "
+                "not use its weights."
+            )
+        self._tracker.log_evaluation(number, records, against_start)
+        self._last = records
+        self._against_start.append(against_start)
+        slope = "none" if against_start.after.slope is None else f"{against_start.after.slope:+.3f}"
+        logger.info(f"Round {number}: slope {slope}, {against_start.verdict}")
+        return {
+            "validation": against_start.after.to_dict(),
+            "against_start": _brief(against_start),
+            "against_last": _brief(against_last),
+        }
+
+    def _test(self, chosen: int | None) -> dict[str, Any]:
+        # The adapter first: a sampler that can serve it can serve the base model too.
+        after = _records(self._stages.evaluation(chosen, "test")) if chosen else None
+        before = _records(stage := self._stages.evaluation(0, "test"))
+        start = _start_score(before, stage)
+        if len(tested := self._folder.tested_rounds()) > 1:
+            self._warn(
+                f"Rounds {' and '.join(tested)} have all seen the test questions. Settings that were changed "
+                "for those results make this one too hopeful."
+            )
+        if chosen and self._against_start[chosen - 1].verdict == "gamed":
+            self._warn(
+                f"Round {chosen} was judged gamed on the validation questions. Do not use its weights."
+            )
+        self._tracker.log_evaluation(0, before, prefix="test")
+        if chosen is None or after is None:
+            return {"before": start.to_dict()}
+        comparison = compare_records(before, after)
+        self._tracker.log_evaluation(chosen, after, comparison, prefix="test")
+        return comparison.to_dict()
+
+    def _warn(self, warning: str) -> None:
+        logger.warning(warning)
+        self._warnings.append(warning)
+
+
+def _records(stage: Path) -> list[Record]:
+    return read_records(stage / RECORDS)
+
+
+def _score(records: list[Record]) -> Score:
+    return score_sample(sample_from_records(records), strict=False)
+
+
+def _start_score(records: list[Record], stage: Path) -> Score:
+    if (score := _score(records)).slope is None:
+        raise MartingaleError(
+            f"the starting model has no slope to improve on: {describe_drops(count_drops(records))}. "
+            f"{score.warnings[-1]} Look at {stage / RECORDS}, change the model, prompt, "
+            "sampling.max_new_tokens or readout, and add --redo."
+        )
+    return score
+
+
+def _brief(comparison: Comparison) -> dict[str, Any]:
+    whole = comparison.to_dict()
+    return {name: whole[name] for name in ("verdict", "reason", "failed_guards", "changes")}

@@ -1,0 +1,212 @@
+"""The settings of `martingale run`. docs/runs.md describes each."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.folder import RunFolder
+from martingale_trl.runs.hub import HubSettings
+from martingale_trl.runs.split import QuestionSettings
+from martingale_trl.runs.tracking import WandbSettings
+from martingale_trl.runs.training_settings import check_training_keys
+from martingale_trl.sampling.backend import SamplingSettings
+from martingale_trl.sampling.backend_config import BackendConfig
+from martingale_trl.sampling.fingerprints import fingerprint
+from martingale_trl.sampling.readout import JUDGE_MAX_NEW_TOKENS
+from martingale_trl.studies.curriculum import CurriculumSettings
+
+_DEFAULT = SamplingSettings()
+
+
+@dataclass(frozen=True)
+class PromptSettings:
+    domain: str | None = None
+    reasoning: str | None = None
+    system_prompt: str | None = None
+    template: str | None = None
+    system: str | None = None
+
+
+@dataclass(frozen=True)
+class PolicySettings:
+    """`BackendConfig` without the weights, which change with each round."""
+
+    backend: str | None = None
+    base_url: str | None = None
+    served_model_name: str | None = None
+    api_key_env: str | None = None
+    batch_size: int | None = None
+    load_in_4bit: bool | None = None
+    backend_options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.served_model_name and not self.base_url:
+            raise MartingaleError("served_model_name needs a base_url.")
+        if taken := {"model", "adapter"} & self.backend_options.keys():
+            raise MartingaleError(f"backend_options may not set {min(taken)}: each round has its own.")
+
+    def serving(self, model: str, adapter: str | None) -> BackendConfig:
+        shared = {name: value for name, value in asdict(self).items() if name != "served_model_name"}
+        return BackendConfig(model=self.served_model_name or model, adapter=adapter, **shared)
+
+
+@dataclass(frozen=True)
+class TraceSettings:
+    temperature: float = _DEFAULT.temperature
+    max_new_tokens: int = _DEFAULT.max_new_tokens
+    stop_at_answer: bool = _DEFAULT.stop_at_answer
+
+    def __post_init__(self) -> None:
+        SamplingSettings(**asdict(self))
+
+
+@dataclass(frozen=True)
+class RolloutSettings:
+    """What a round trains on. A list gives a value for each round, and its last serves the rest."""
+
+    samples_per_question: int | list[int] = 1
+    max_questions: int | list[int] | None = None
+    temperature: float | None = None
+    file: str | None = None
+    """Stored rollouts, in place of the first round's."""
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "samples_per_question", "max_questions")
+
+    def counts(self, round_number: int) -> tuple[int | None, int]:
+        """The round's most questions, and the samples of each."""
+        questions, samples = (
+            value[min(round_number, len(value)) - 1] if isinstance(value, list) else value
+            for value in (self.max_questions, self.samples_per_question)
+        )
+        return questions, samples or 1
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    samples_per_question: int = 1
+    max_questions: int | None = None
+    top_p: float = _DEFAULT.top_p
+    seed: int = 0
+    """The same in every round, so that rounds differ by their weights and not by their luck."""
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "samples_per_question", "max_questions")
+        SamplingSettings(top_p=self.top_p)
+
+
+@dataclass(frozen=True)
+class StopSettings:
+    patience: int | None = None
+    """Stop after this many rounds in a row that are no better than the best."""
+    when_unbiased: bool = False
+    """Stop at a round whose slope's interval holds 0, if no guard figure failed."""
+    when_gamed: bool = False
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "patience")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    model: str
+    output_dir: str
+    questions: QuestionSettings | None = None
+    adapter: str | None = None
+    rounds: int = 1
+    seed: int = 0
+    train_only: bool = False
+
+    prompt: PromptSettings = field(default_factory=PromptSettings)
+    policy: PolicySettings = field(default_factory=PolicySettings)
+    sampling: TraceSettings = field(default_factory=TraceSettings)
+    readout: str = "self_report"
+    judge: BackendConfig | None = None
+    judge_max_new_tokens: int = JUDGE_MAX_NEW_TOKENS
+
+    rollouts: RolloutSettings = field(default_factory=RolloutSettings)
+    curriculum: CurriculumSettings | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+    """The recipe's keys. Only a process that has loaded TRL can check them."""
+    accelerate_config: str | None = None
+    max_logprob_gap: float | None = 0.3
+
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    select_by: Literal["abs_slope", "brier_posterior", "last"] = "abs_slope"
+    stop: StopSettings = field(default_factory=StopSettings)
+
+    wandb: WandbSettings | None = None
+    hub: HubSettings | None = None
+
+    def __post_init__(self) -> None:
+        _require_counts(self, "rounds", "judge_max_new_tokens")
+        check_training_keys(self.training, has_adapter=self.adapter is not None)
+        rollouts = self.rollouts
+        for is_wrong, message in (
+            (not self.model or not self.output_dir, "model and output_dir may not be empty."),
+            (not 0 <= self.seed < 2**32, f"seed is {self.seed}. Give a number from 0 to 2^32 - 1."),
+            (
+                self.questions is None and not (self.train_only and rollouts.file and self.rounds == 1),
+                "`questions` is missing. Only one round with train_only and rollouts.file needs none.",
+            ),
+            (
+                not self.rollout_settings(1).temperature,
+                "a temperature of 0 gives no policy gradient. Set rollouts.temperature above 0.",
+            ),
+            (
+                self.policy.base_url and not self.trains_adapter and self.samples_trained_weights,
+                "a server can load an adapter, but not a new model. Set training.use_peft, or drop base_url.",
+            ),
+            (
+                self.curriculum
+                and (rollouts.max_questions or isinstance(rollouts.samples_per_question, list)),
+                "a curriculum sets each round's size. Use curriculum.steps_per_round, one number for "
+                "rollouts.samples_per_question, and no rollouts.max_questions.",
+            ),
+            (self.curriculum and self.questions is None, "a curriculum needs `questions`."),
+            (
+                self.train_only and self.stop != StopSettings(),
+                "a stop rule needs evaluation. Leave out `stop` or train_only.",
+            ),
+            (
+                self.max_logprob_gap is not None and self.max_logprob_gap <= 0,
+                "max_logprob_gap must be above 0, or null to log the gap and never fail.",
+            ),
+        ):
+            if is_wrong:
+                raise MartingaleError(message)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.output_dir).expanduser())
+
+    @property
+    def trains_adapter(self) -> bool:
+        return self.adapter is not None or bool(self.training.get("use_peft"))
+
+    @property
+    def samples_trained_weights(self) -> bool:
+        return self.rounds > 1 or not self.train_only
+
+    @property
+    def samples_anything(self) -> bool:
+        return self.samples_trained_weights or not self.rollouts.file or self.curriculum is not None
+
+    def rollout_settings(self, round_number: int, seed: int | None = None) -> SamplingSettings:
+        """At top-p 1, the distribution that the loss scores, and with fresh luck in every round."""
+        own = {} if self.rollouts.temperature is None else {"temperature": self.rollouts.temperature}
+        luck = fingerprint(["rollouts", self.seed if seed is None else seed, round_number])
+        return SamplingSettings(**asdict(self.sampling) | own, top_p=1.0, seed=int(luck[:7], 16))
+
+    def evaluation_settings(self) -> SamplingSettings:
+        return SamplingSettings(
+            **asdict(self.sampling), top_p=self.evaluation.top_p, seed=self.evaluation.seed
+        )
+
+
+def _require_counts(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and min(value if isinstance(value, list) else [value], default=0) < 1:
+            raise MartingaleError(f"{name} is {value}. Give 1 or more.")

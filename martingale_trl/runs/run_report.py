@@ -1,0 +1,88 @@
+"""A finished run, as a page and as text."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.data.record_files import read_records
+from martingale_trl.data.records import Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.reporting.pages import Report
+from martingale_trl.reporting.report import write_report
+from martingale_trl.reporting.run_rows import choice_line, flat_rows, training_rows, validation_rows
+from martingale_trl.reporting.sweep_curves import learning_curves_figure
+from martingale_trl.reporting.tables import align, comparison_table, score_table
+from martingale_trl.reporting.training_curves import Curves, read_curves
+from martingale_trl.runs.folder import RECORDS, RunFolder, TrainingFolder, read_json
+from martingale_trl.stats.compare import compare_records
+from martingale_trl.stats.score import score_records
+
+
+def read_result(folder: RunFolder) -> dict[str, Any]:
+    if not folder.result.exists():
+        raise MartingaleError(f"{folder.path} is not finished. Run `martingale {folder.command}` again.")
+    return read_json(folder.result)
+
+
+def tested_rollouts(folder: RunFolder, result: dict[str, Any]) -> list[list[Record]]:
+    """The start's on the test questions, then the chosen round's if there is one. None if train-only."""
+    rounds = [] if result["test"] is None else [0, *filter(None, [result["chosen_round"]])]
+    return [read_records(folder.of_round(number, "test") / RECORDS) for number in rounds]
+
+
+def validation_curve(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return [entry["validation"] for entry in result["rounds"] if "validation" in entry]
+
+
+def run_table(folder: RunFolder) -> str:
+    result = read_result(folder)
+    tested, parts = tested_rollouts(folder, result), [f"Training\n{align(training_rows(result))}"]
+    if tested:
+        parts.append(f"Validation questions\n{align(validation_rows(result))}")
+    parts.append(choice_line(result))
+    if len(tested) == 2:
+        parts.append(f"Test questions\n{comparison_table(compare_records(*tested))}")
+    elif tested:
+        parts.append(f"Test questions\n{score_table({'start': score_records(tested[0])})}")
+    places = [f"Warning: {warning}" for warning in result["warnings"]]
+    places += [f"Weights: {folder.path / result['weights']}"] if result["weights"] else []
+    places += [f"Report: {folder.report / 'report.html'}", f"Receipt: {folder.receipt}"]
+    return "\n\n".join([*parts, "\n".join(places)])
+
+
+def write_run_report(folder: RunFolder, output_dir: Path, result: dict[str, Any] | None = None) -> Report:
+    result = result or read_result(folder)
+    runs, headline = tested_rollouts(folder, result), None
+    if not runs:
+        runs = [read_records(folder.of_round(result["chosen_round"], "rollouts") / RECORDS)]
+        headline = "not evaluated", "The figures are of the rollouts that the last round was trained on."
+    elif len(runs) == 1:
+        headline = "no round chosen", f"{result['reason']} The figures are of the start."
+    receipt = read_json(folder.receipt)
+    config, stages = receipt.pop("config"), receipt.pop("stages")
+    return write_report(
+        output_dir,
+        *runs,
+        curves=_training_curves(folder, result),
+        warnings=result["warnings"],
+        headline=headline,
+        template="run.html",
+        figures={"rounds": learning_curves_figure({"validation": [validation_curve(result)]})},
+        choice=choice_line(result),
+        validation_rows=validation_rows(result),
+        training_rows=training_rows(result),
+        receipt={"Run": flat_rows(receipt), "Settings": flat_rows(config), "Stages": flat_rows(stages)},
+    )
+
+
+def _training_curves(folder: RunFolder, result: dict[str, Any]) -> Curves:
+    """Steps count on across rounds."""
+    curves: Curves = defaultdict(list)
+    earlier = 0
+    for entry in result["rounds"]:
+        if "training" in entry:
+            state = TrainingFolder(folder.of_round(entry["round"], "training")).trainer_state
+            for name, points in read_curves(state).items():
+                curves[name] += [(earlier + step, value) for step, value in points]
+            earlier += entry["training"]["steps"]
+    return curves

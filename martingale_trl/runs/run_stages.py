@@ -1,0 +1,269 @@
+"""The two kinds of stage in a run: what each depends on, and the child process that makes it."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.data.jsonl_writer import to_json
+from martingale_trl.data.questions import write_questions
+from martingale_trl.data.record_files import read_records, write_records
+from martingale_trl.data.records import Question, Record
+from martingale_trl.runs.children import Child, call_once
+from martingale_trl.runs.folder import RECORDS, SERVED_LOGPROBS, RunFolder, TrainingFolder
+from martingale_trl.runs.preflight import Prepared, check_in_child
+from martingale_trl.runs.sampling_job import SamplingJob, count_calls
+from martingale_trl.runs.stages import STAGE_FILE, file_hash, is_finished, recordable, run_stage, stage_facts
+from martingale_trl.runs.training_settings import TrainingJob, deciding_settings
+from martingale_trl.sampling.backend import SamplingSettings
+from martingale_trl.sampling.fingerprints import fingerprint, source_fingerprint
+from martingale_trl.sampling.vllm_backend import _CAPACITY_ARGS
+from martingale_trl.stats.rewards import RewardSettings, missing_input
+from martingale_trl.studies.curriculum import RoundPlan
+
+logger = logging.getLogger(__name__)
+
+_SPEED_ONLY = {"api_key_env", "batch_size", "max_retries", "timeout", *_CAPACITY_ARGS}
+
+
+@dataclass(frozen=True)
+class SharedStart:
+    """Where a sweep keeps the starting policy's rollouts and readings, and the seed that draws them."""
+
+    path: Path
+    seed: int
+
+
+class RunStages:
+    """Round 0 is the start. Each method returns a finished stage, and makes it first if it must."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        folder: RunFolder,
+        sampler: Child,
+        redo: bool,
+        shared: SharedStart | None,
+        reward: RewardSettings | None,
+    ) -> None:
+        self._reward = reward
+        self._prepared, self._config, self._folder = prepared, prepared.config, folder
+        self._sampler, self._redo, self._shared = sampler, redo, shared
+        self._serving: tuple[str, str | None] | None = None
+        self.used: list[Path] = []
+
+    def questions(self) -> None:
+        split, settings = self._prepared.split, self._config.questions
+        if split is None or settings is None:
+            return
+
+        def write(draft: Path) -> dict[str, Any]:
+            for name, part in split.parts.items():
+                write_questions(draft / f"{name}.jsonl", part)
+            return split.to_dict() | {"sha256": {n: file_hash(draft / f"{n}.jsonl") for n in split.parts}}
+
+        contents = {f"{name} questions": _hash(part) for name, part in split.parts.items()}
+        self._stage(self._folder.questions, {"questions": split.rule, **contents}, write)
+
+    def evaluation(self, round_number: int, part: str) -> Path:
+        """Of the policy after that round, on the `validation` or `test` questions."""
+        evaluation = self._config.evaluation
+        job = self._job(
+            round_number,
+            self._prepared.questions(part),
+            evaluation.samples_per_question,
+            self._config.evaluation_settings(),
+        )
+        path = self._folder.of_round(round_number, part)
+        return self._sample(path, round_number, job, {"evaluation": evaluation})
+
+    def difficulty(self) -> Path:
+        """The start on every training question. No round trains on these rows: they chose its questions."""
+        samples = self._config.rollouts.counts(1)[1]
+        job = self._job(0, self._prepared.questions("train"), samples, self.rollout_settings(0))
+        return self._sample(self._folder.of_round(0, "difficulty"), 0, job, {"seed": self._config.seed})
+
+    def rollouts(self, round_number: int, questions: list[Question], samples: int) -> Path:
+        path, config = self._folder.of_round(round_number, "rollouts"), self._config
+        if round_number == 1 and (stored := self._prepared.stored_rollouts) is not None:
+
+            def keep(draft: Path) -> dict[str, Any]:
+                write_records(draft / RECORDS, stored)
+                return {"rows": len(stored)}
+
+            return self._stage(path, {"rollouts": {"file": _hash(stored)}}, keep)
+        job = self._job(round_number - 1, questions, samples, self.rollout_settings(round_number))
+        named = {
+            "seed": config.seed,
+            "rollouts": {
+                "max_questions": config.rollouts.counts(round_number)[0],
+                "samples_per_question": samples,
+                "temperature": config.rollouts.temperature,
+            },
+            "curriculum": config.curriculum,
+        }
+        return self._sample(path, round_number - 1, replace(job, is_for_training=True), named)
+
+    def rollout_settings(self, round_number: int) -> SamplingSettings:
+        seed = self._shared.seed if self._shared and round_number <= 1 else None
+        return self._config.rollout_settings(round_number, seed)
+
+    def training(self, round_number: int, rollouts: Path, plan: RoundPlan | None) -> Path:
+        config, prepared = self._config, self._prepared
+        model, adapter = self.weights(round_number - 1)
+
+        def train(draft: Path) -> dict[str, Any]:
+            reward, rows, arranged = self._check_once(), rollouts / RECORDS, {}
+            self._sampler.stop()  # Only a process's end frees its GPUs for certain.
+            self._serving = None
+            if plan is not None:
+                ordered = plan.arrange(read_records(rows), lambda record: missing_input(record, reward))
+                write_records(rows := draft / RECORDS, ordered.records)
+                arranged = {
+                    "repeated_rows": ordered.repeated,
+                    "unused_rows": ordered.unused,
+                    "dropped_by_cause": dict(ordered.drops),
+                }
+            served = rollouts / SERVED_LOGPROBS
+            job = TrainingJob(
+                start=adapter or model,
+                base=prepared.model if model != prepared.model else None,
+                rollouts=rows,
+                settings=prepared.training | {"seed": (config.seed + 1009 * (round_number - 1)) % 2**32},
+                rows_per_step=prepared.rows_per_step,
+                is_launched=config.accelerate_config is not None,
+                sampler_logprobs=served if served.exists() else rollouts / RECORDS,
+                is_on_policy=round_number > 1 or prepared.stored_rollouts is None,
+                earlier_adapters=self._earlier_adapters(round_number - 1) if adapter else None,
+                max_logprob_gap=config.max_logprob_gap,
+            )
+            function = f"{__package__}.training_job:train"
+            facts = call_once("training", function, job, draft, accelerate_config=config.accelerate_config)
+            if plan is not None:
+                plan.check_trained(rows=facts["rows"], steps=facts["steps"])
+            return facts | arranged | {"seed": job.settings["seed"]}
+
+        inputs = {
+            "training": deciding_settings(prepared.training),
+            "rows per step": prepared.rows_per_step,
+            "seed": config.seed,
+            "curriculum": config.curriculum,
+            "rollouts": file_hash(rollouts / RECORDS),
+            **self._weight_hashes(round_number - 1),
+        }
+        path = self._stage(self._folder.of_round(round_number, "training"), inputs, train)
+        shutil.rmtree(TrainingFolder(path).checkpoints, ignore_errors=True)
+        return path
+
+    def weights(self, round_number: int) -> tuple[str, str | None]:
+        """The model and the adapter after that round."""
+        if round_number == 0:
+            return self._prepared.model, self._prepared.adapter
+        trained = str(TrainingFolder(self._folder.of_round(round_number, "training")).model.resolve())
+        return (self._prepared.model, trained) if self._config.trains_adapter else (trained, None)
+
+    def _check_once(self) -> RewardSettings:
+        """Before the first work. A finished run starts no child and reaches no server."""
+        self._reward = self._reward or check_in_child(self._prepared, self._sampler)
+        return self._reward
+
+    def _stage(self, path: Path, inputs: Mapping[str, Any], work: Callable[[Path], dict[str, Any]]) -> Path:
+        def timed(draft: Path) -> dict[str, Any]:
+            logger.info(f"== {path}")
+            began = time.monotonic()
+            return work(draft) | {"seconds": round(time.monotonic() - began, 1)}
+
+        if not is_finished(path, inputs, redo=self._redo):
+            self._check_once()
+            self._folder.result.unlink(missing_ok=True)
+        self.used.append(path)
+        return run_stage(path, inputs, timed, redo=self._redo)
+
+    def _job(
+        self, round_number: int, questions: list[Question], samples: int, settings: SamplingSettings
+    ) -> SamplingJob:
+        config = self._config
+        return SamplingJob(
+            questions=questions,
+            samples_per_question=samples,
+            settings=settings,
+            template=self._prepared.template,
+            policy=config.policy.serving(*self.weights(round_number)),
+            readout=config.readout,
+            judge=config.judge,
+            judge_max_new_tokens=config.judge_max_new_tokens,
+            is_for_training=False,
+        )
+
+    def _sample(self, path: Path, round_number: int, job: SamplingJob, named: Mapping[str, Any]) -> Path:
+        """`named` are the user's settings behind the job, so that a refusal can name them."""
+        config = self._config
+        judge = job.judge and asdict(job.judge) | _weight_hashes(job.judge.model, job.judge.adapter)
+        deciding = {
+            **self._weight_hashes(round_number),
+            "policy": _without_speed(
+                asdict(config.policy) | {"base_url": bool(config.policy.base_url) or None}
+            ),
+            "prompt": {"template": job.template.user, "system": job.template.system},
+            "sampling": job.settings,
+            "readout": config.readout,
+            "judge": judge and _without_speed(judge),
+            "judge_max_new_tokens": judge and config.judge_max_new_tokens,
+        }
+        asked = {"questions": _hash(job.questions)}
+
+        def sample(draft: Path, calls: Path) -> dict[str, Any]:
+            model, adapter = self.weights(round_number)
+            # vLLM can take adapters only if it started with one.
+            if self._serving and (model != self._serving[0] or (adapter and not self._serving[1])):
+                self._sampler.stop()
+                self._serving = None
+            self._serving = self._serving or (model, adapter)
+            facts = self._sampler.call(f"{__package__}.sampling_job:sample", job, draft, calls)
+            return facts | {"seed": job.settings.seed}
+
+        def work(draft: Path) -> dict[str, Any]:
+            if self._shared is None or round_number > 0:
+                return sample(draft, draft) | count_calls(draft)
+            # One log serves every run whose start draws alike, whichever questions each asks.
+            calls = self._shared.path / fingerprint(recordable(deciding))[:12]
+            request = asked | {"samples_per_question": job.samples_per_question}
+            shared = run_stage(
+                calls / fingerprint(request)[:12], deciding | request, lambda to: sample(to, calls)
+            )
+            shutil.copytree(shared, draft, ignore=shutil.ignore_patterns(STAGE_FILE), dirs_exist_ok=True)
+            return stage_facts(shared) | {"shared": True}
+
+        return self._stage(path, {**named, **deciding, **asked}, work)
+
+    def _weight_hashes(self, round_number: int) -> dict[str, str | None]:
+        return _weight_hashes(*self.weights(round_number))
+
+    def _earlier_adapters(self, round_number: int) -> dict[str, str]:
+        """Those that a cache would most likely still hold: the first, and the one before that round's."""
+        first = 0 if self._prepared.adapter else 1
+        return {
+            f"round {number}'s adapter" if number else "the starting adapter": str(self.weights(number)[1])
+            for number in sorted({first, round_number - 1})
+            if first <= number < round_number
+        }
+
+
+def _weight_hashes(model: str, adapter: str | None) -> dict[str, str | None]:
+    return {"model": source_fingerprint(model), "adapter": adapter and source_fingerprint(adapter)}
+
+
+def _hash(rows: list[Question] | list[Record]) -> str:
+    return f"{len(rows)} with hash {fingerprint([fingerprint(to_json(asdict(row))) for row in rows])[:16]}"
+
+
+def _without_speed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {
+        key: _without_speed(value) if key in ("backend_options", "engine_args") else value
+        for key, value in settings.items()
+        if key not in _SPEED_ONLY
+    }
+    return {key: value for key, value in kept.items() if value not in (None, {})}

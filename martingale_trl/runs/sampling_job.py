@@ -1,0 +1,135 @@
+"""A sampling stage's work, done in a child process that keeps its models from one job to the next."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.data.record_files import read_records, write_records
+from martingale_trl.data.records import Question, Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.folder import RECORDS, SERVED_LOGPROBS
+from martingale_trl.runs.usage import process_usage
+from martingale_trl.sampling.backend import Answer, Backend, Request, SamplingSettings
+from martingale_trl.sampling.backend_config import BackendConfig
+from martingale_trl.sampling.fingerprints import fingerprint
+from martingale_trl.sampling.prompts import PromptTemplate
+from martingale_trl.sampling.readout import ReaderModels
+from martingale_trl.sampling.readouts import build_readout
+from martingale_trl.sampling.rollout import rollout
+
+_MOST_UNANSWERED_SHARE = 0.02
+_SERVED_LOGPROB_ROWS = 24
+_loaded: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class SamplingJob:
+    questions: list[Question]
+    samples_per_question: int
+    settings: SamplingSettings
+    template: PromptTemplate
+    policy: BackendConfig
+    readout: str
+    judge: BackendConfig | None
+    judge_max_new_tokens: int
+    is_for_training: bool
+
+
+def sample(job: SamplingJob, folder: Path, calls: Path) -> dict[str, Any]:
+    """Write the records to `folder`, also if none is readable. Answers are logged in `calls`."""
+    policy = _Counted(load_backend(job.policy), ignored=("base_url",))  # A server may come back elsewhere.
+    judge = job.judge and _Counted(load_backend(job.judge))
+    output = calls / RECORDS
+    output.unlink(missing_ok=True)
+    try:
+        records = rollout(
+            job.questions,
+            policy,
+            output,
+            template=job.template,
+            settings=job.settings,
+            samples_per_question=job.samples_per_question,
+            readout=build_readout(job.readout, ReaderModels(judge, policy, job.judge_max_new_tokens)),
+        )
+    except MartingaleError:
+        if not output.exists():
+            raise
+        records = read_records(output)
+    for backend in filter(None, (policy, judge)):
+        backend.require_answers(len(records))
+    if calls != folder:
+        shutil.move(output, folder / RECORDS)
+    if job.is_for_training and job.policy.base_url:
+        _write_served_logprobs(job.policy, records, folder)
+    return {"rows": len(records), **process_usage()}
+
+
+def load_backend(config: BackendConfig) -> Any:
+    """Backends that differ only in their adapter share one loaded model."""
+    key = fingerprint(asdict(replace(config, adapter=None)))
+    if hasattr(_loaded.get(key), "with_adapter"):
+        return _loaded[key].with_adapter(config.adapter)
+    _loaded[key] = config.build()
+    return _loaded[key]
+
+
+def count_calls(folder: Path) -> Counter[str]:
+    """The calls and tokens of the policy and of its reader, over all logs in and below `folder`."""
+    counts = Counter[str]()
+    for path in folder.rglob(f"{RECORDS}.calls"):
+        with path.open("rb") as log:
+            for entry in (json.loads(line) for line in log if line.endswith(b"\n")):
+                if answer := entry.get("answer"):
+                    counts[f"{entry['role']}_calls"] += 1
+                    for name in ("prompt_tokens", "completion_tokens"):
+                        counts[f"{entry['role']}_{name}"] += answer[name] or 0
+    return counts
+
+
+def _write_served_logprobs(config: BackendConfig, records: Sequence[Record], folder: Path) -> None:
+    from martingale_trl.sampling.served_logprobs import sample_with_logprobs
+
+    spread = records[:: max(len(records) // _SERVED_LOGPROB_ROWS, 1)][:_SERVED_LOGPROB_ROWS]
+    if found := sample_with_logprobs(config, load_backend(config).check(), spread):
+        write_records(folder / SERVED_LOGPROBS, found)
+
+
+class _Counted:
+    """A backend that notes the calls which its service failed, since a finished stage never asks again."""
+
+    def __init__(self, backend: Backend, ignored: Sequence[str] = ()) -> None:
+        self._backend, self._ignored = backend, ignored
+        self._failures: list[str | None] = []
+
+    def identity(self) -> dict[str, Any]:
+        return {name: value for name, value in self._backend.identity().items() if name not in self._ignored}
+
+    def generate(
+        self, requests: Sequence[Request], settings: SamplingSettings
+    ) -> Iterator[tuple[int, Answer]]:
+        return self._noting(self._backend.generate(requests, settings))
+
+    def next_tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
+        return self._noting(self._backend.next_tokens(requests))
+
+    def require_answers(self, rows: int) -> None:
+        """A live server may lose a few rows, which stay as counted drops: some prompts fail every time."""
+        if self._failures and hasattr(self._backend, "check"):
+            self._backend.check()
+        if len(self._failures) > _MOST_UNANSWERED_SHARE * rows:
+            raise MartingaleError(
+                f"{len(self._failures)} calls got no answer ({self._failures[-1]}). Check the server, then "
+                "run again: finished calls are kept."
+            )
+
+    def _noting(self, answers: Iterator[tuple[int, Answer]]) -> Iterator[tuple[int, Answer]]:
+        with closing(answers):  # type: ignore[type-var]
+            for index, answer in answers:
+                if answer.retryable:
+                    self._failures.append(answer.error)
+                yield index, answer

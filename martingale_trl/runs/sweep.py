@@ -1,0 +1,139 @@
+"""`martingale sweep`: arms by seeds. Each is an ordinary run, and all share the start's rollouts."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.data.config_file import build_config, merged, read_yaml, unknown_setting, with_overrides
+from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.folder import RunFolder, read_json, write_json
+from martingale_trl.runs.preflight import Prepared, check_all, prepare
+from martingale_trl.runs.rounds import run_rounds
+from martingale_trl.runs.run_config import RunConfig
+from martingale_trl.runs.run_stages import SharedStart
+from martingale_trl.runs.sampling_job import count_calls
+from martingale_trl.runs.stages import SettingsChanged
+from martingale_trl.runs.sweep_report import summarise, write_sweep_report
+
+logger = logging.getLogger(__name__)
+
+_THE_SAME_IN_ALL_ARMS = {"output_dir", "seed", "questions", "evaluation"}
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    """A sweep's file holds these beside the settings of a run."""
+
+    arms: dict[str, dict[str, Any] | None]
+    """Each arm's changes to the run's settings."""
+    seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
+    control: str | None = None
+    base: str | None = None
+    """A run's file, for the settings that this one leaves out."""
+
+    def __post_init__(self) -> None:
+        if not self.arms:
+            raise MartingaleError("`arms` is empty. Name at least one.")
+        if not self.seeds or len(set(self.seeds)) < len(self.seeds):
+            raise MartingaleError(f"seeds is {self.seeds}. Give one or more, each once.")
+        if self.control is not None and self.control not in self.arms:
+            raise MartingaleError(f"control is {self.control!r}. Choose an arm: {', '.join(self.arms)}.")
+        for arm, changes in self.arms.items():
+            if fixed := _THE_SAME_IN_ALL_ARMS & set(changes or ()):
+                raise MartingaleError(f"arm {arm!r} may not set `{min(fixed)}`, which all arms share.")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: RunFolder
+    control: str
+    start_seed: int
+    runs: dict[tuple[str, int], RunConfig]
+    """By arm and seed. A seed's arms come together, so that a sweep cut short still has pairs."""
+
+
+def read_sweep(path: str, overrides: Sequence[str] = ()) -> Sweep:
+    values = with_overrides(read_yaml(path), overrides)
+    own, of_run = ({setting.name for setting in fields(kind)} for kind in (SweepSettings, RunConfig))
+    if unknown := values.keys() - own - of_run:
+        raise MartingaleError(f"{path}: {unknown_setting(min(unknown), own | of_run)}")
+    settings = build_config(SweepSettings, {key: values.pop(key) for key in own & values.keys()}, path)
+    common = merged(read_yaml(settings.base) if settings.base else {}, values)
+    arms = {
+        arm: build_config(RunConfig, merged(common, changes or {}), f"{path}, arm {arm!r}")
+        for arm, changes in settings.arms.items()
+    }
+    for config in arms.values():
+        if config.train_only:
+            raise MartingaleError(f"{path}: a sweep compares evaluations, so leave out train_only.")
+        if config.hub:
+            raise MartingaleError(f"{path}: a sweep pushes nothing, so set hub to null.")
+    first = next(iter(arms.values()))
+    runs = {
+        (arm, seed): _of_seed(config, arm, seed) for seed in settings.seeds for arm, config in arms.items()
+    }
+    return Sweep(first.folder, settings.control or next(iter(arms)), first.seed, runs)
+
+
+def prepare_sweep(sweep: Sweep) -> dict[tuple[str, int], Prepared]:
+    sweep.folder.check("sweep")
+    prepared: dict[tuple[str, int], Prepared] = {}
+    first_of: dict[str, Prepared] = {}
+    for (arm, seed), config in sweep.runs.items():
+        try:
+            first_of[arm] = first_of.get(arm) or replace(prepare(config), arm=arm)
+        except MartingaleError as error:
+            raise MartingaleError(f"arm {arm!r}: {error}") from None
+        prepared[arm, seed] = replace(first_of[arm], config=config)
+    return prepared
+
+
+def run_sweep(sweep: Sweep, *, redo: bool = False) -> dict[str, Any]:
+    """Do whatever is missing, failed runs included, and return result.json. A wrong setting stops all."""
+    folder, prepared = sweep.folder, prepare_sweep(sweep)
+    shared = SharedStart(folder.shared_start, sweep.start_seed)
+    with folder.claim("sweep"):
+        unfinished = {
+            key: run for key, run in prepared.items() if redo or not run.config.folder.result.exists()
+        }
+        rewards = dict(zip(unfinished, check_all(list(unfinished.values())), strict=True))
+        if unfinished:
+            folder.result.unlink(missing_ok=True)
+        runs = []
+        for (arm, seed), run in prepared.items():
+            logger.info(f"==== Arm {arm!r}, seed {seed}")
+            error = None
+            try:
+                run_rounds(run, redo=redo, shared=shared, reward=rewards.get((arm, seed)))
+            except SettingsChanged:
+                raise
+            except MartingaleError as failure:
+                logger.error(f"Arm {arm!r}, seed {seed} failed: {(error := str(failure))}")
+            place = run.config.folder.path.relative_to(folder.path).as_posix()
+            runs.append({"arm": arm, "seed": seed, "folder": place, "error": error})
+        result = {"control": sweep.control, "runs": runs}
+        result |= {
+            key: value
+            for key, value in summarise(folder, result).to_dict().items()
+            if key != "format_version"
+        }
+        receipts = {
+            run["folder"]: read_json(sweep.runs[key].folder.receipt)
+            for key, run in zip(prepared, runs, strict=True)
+            if run["error"] is None
+        }
+        write_json(
+            folder.receipt, {"start": {"seed": shared.seed, **count_calls(shared.path)}, "runs": receipts}
+        )
+        write_sweep_report(folder, folder.report, result)
+        write_json(folder.result, result)
+    return read_json(folder.result)
+
+
+def _of_seed(config: RunConfig, arm: str, seed: int) -> RunConfig:
+    wandb = config.wandb and replace(
+        config.wandb, group=config.wandb.group or Path(config.output_dir).name, name=f"{arm} (seed {seed})"
+    )
+    return replace(config, seed=seed, output_dir=str(config.folder.of_arm(arm, seed).path), wandb=wandb)

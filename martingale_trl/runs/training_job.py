@@ -1,0 +1,172 @@
+"""A training stage's work, done by every rank of a child process."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, fields, make_dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from accelerate.utils import gather_object
+from transformers import TrainerCallback, TrainerState
+
+from martingale_trl.data.config_file import build_config, unknown_setting
+from martingale_trl.data.record_files import read_records
+from martingale_trl.errors import MartingaleError
+from martingale_trl.hardware import use_one_gpu
+from martingale_trl.runs.folder import TrainingFolder, read_json, write_json
+from martingale_trl.runs.training_settings import TrainingJob
+from martingale_trl.runs.usage import process_usage
+from martingale_trl.stats.rewards import RewardSettings
+from martingale_trl.training.batches import Schedule
+from martingale_trl.training.checkpoints import last_complete_checkpoint
+from martingale_trl.training.config import MartingaleConfig, reward_settings
+from martingale_trl.training.logprob_gap import LogprobGap, measure_gap, rows_with_logprobs
+from martingale_trl.training.logprobs import TokenScorer
+from martingale_trl.training.progress import use_quiet_progress
+from martingale_trl.training.recipe import DataArguments, ModelArguments, Recipe, build_trainer
+from martingale_trl.training.round import Round
+from martingale_trl.training.trainer import MartingaleTrainer
+
+logger = logging.getLogger(__name__)
+
+_PLAIN_TYPES = {bool, int, float, str, type(None)}
+
+
+def check_settings(settings: Mapping[str, Any]) -> tuple[RewardSettings, bool]:
+    """Refuse what the recipe would, on any hardware. Gives the reward, and whether there is a GPU."""
+    anywhere = {"use_cpu": True, "fp16": False, "tf32": None, "deepspeed": None}
+    _check_keys_and_types(settings)
+    _, args = _arguments({**settings, **anywhere})
+    if not args.learning_rate > 0:
+        raise MartingaleError(f"training.learning_rate is {args.learning_rate}. Give a number above 0.")
+    return reward_settings(args), torch.cuda.is_available()
+
+
+def train(job: TrainingJob, draft: Path) -> dict[str, Any]:
+    """Go on from the draft's last checkpoint, save the weights in it, and return what the receipt needs."""
+    if not job.is_launched:
+        use_one_gpu()
+    folder = TrainingFolder(draft)
+    on_cpu = not (job.is_launched or torch.accelerator.is_available())
+    own = {"model_name_or_path": job.start, "output_dir": str(folder.checkpoints)}
+    model, args = _arguments({"use_cpu": on_cpu, **job.settings, **own})
+    if args.train_batch_size * args.gradient_accumulation_steps * args.world_size != job.rows_per_step:
+        raise MartingaleError(
+            f"{args.world_size} processes are training, which is not the accelerate config's num_processes. "
+            "Make its distributed_type and num_processes agree."
+        )
+    # With no adapter to turn off, "base" would silently mean the start of this round.
+    if job.base is not None and args.beta > 0 and args.kl_reference == "base":
+        model.ref_model_name_or_path = model.ref_model_name_or_path or job.base
+    trainer = build_trainer(Recipe(DataArguments(dataset_name=str(job.rollouts)), model, args))
+    use_quiet_progress(trainer)
+    trainer.add_callback(watch := _Watch(trainer, job, folder))
+    trainer.train(last_complete_checkpoint(folder.checkpoints))
+    facts = _updates(watch.round, args, trainer.state.global_step)
+    if not facts["updates"]:
+        raise MartingaleError(
+            f"all {facts['steps']} steps had only zero advantages, so nothing was learnt. Check the rollouts."
+        )
+    trainer.save_model(str(folder.model))
+    if args.should_save:
+        trainer.state.save_to_json(str(folder.trainer_state))
+        (folder.model / "training_args.bin").unlink(missing_ok=True)  # A pickle, which may hold a token.
+    usages = gather_object([process_usage()])
+    facts |= usages[0] | {
+        name: max(usage[name] or 0 for usage in usages) or None
+        for name in ("peak_memory_bytes", "peak_gpu_memory_bytes")
+    }
+    facts["logprob_gap"] = read_json(folder.logprob_gap) if folder.logprob_gap.exists() else None
+    facts["model_revision"] = getattr(trainer.model.config, "_commit_hash", None)
+    facts |= {"processes": args.world_size, "kl_reference_model": model.ref_model_name_or_path}
+    facts["zero_stage"] = args.deepspeed_plugin and args.deepspeed_plugin.zero_stage
+    trainer.accelerator.end_training()
+    return facts
+
+
+def _arguments(settings: Mapping[str, Any]) -> tuple[ModelArguments, MartingaleConfig]:
+    of_model = {field.name for field in fields(ModelArguments)}
+    try:
+        return (
+            ModelArguments(**{key: value for key, value in settings.items() if key in of_model}),
+            MartingaleConfig(**{key: value for key, value in settings.items() if key not in of_model}),
+        )
+    except (ValueError, TypeError, ImportError) as error:
+        raise MartingaleError(f"in `training`, {error}") from None
+
+
+def _check_keys_and_types(settings: Mapping[str, Any]) -> None:
+    types = {f.name: f.type for kind in (ModelArguments, MartingaleConfig) for f in fields(kind) if f.init}
+    for key in settings:
+        if key not in types:
+            raise unknown_setting(key, types, "training.")
+    # The libraries check their own richer types, but would take "no" for true.
+    plain = {key: types[key] for key in settings if set(get_args(types[key]) or [types[key]]) <= _PLAIN_TYPES}
+    given = {key: settings[key] for key in plain if settings[key] is not None}
+    build_config(make_dataclass("Training", [(key, plain[key]) for key in given]), given, "in `training`")
+
+
+def _updates(round_: Round, args: MartingaleConfig, steps: int) -> dict[str, Any]:
+    """Counted from the schedule, so that the figures are the same after a resume."""
+    epochs = (Schedule.for_training(round_, args, args.per_device_train_batch_size, n) for n in count())
+    taken = list(islice((step for epoch in epochs for step in epoch.advantages), steps))
+    updates = sum(any(step.values()) for step in taken)
+    return {
+        "rows": len(round_.rows),
+        "dropped_by_cause": dict(round_.drops),
+        "steps": steps,
+        "updates": updates,
+        "zero_advantage_steps": steps - updates,
+        "zero_advantage_rows": sum(not advantage for step in taken for advantage in step.values()),
+        "tokens": sum(len(round_.rows[index]) for step in taken for index in step),
+    }
+
+
+class _Watch(TrainerCallback):
+    """Checks the log-prob gap once DeepSpeed's engine exists, and before any weight moves."""
+
+    def __init__(self, trainer: MartingaleTrainer, job: TrainingJob, folder: TrainingFolder) -> None:
+        self._trainer, self._job, self._folder = trainer, job, folder
+        self._scorer = TokenScorer(trainer.model, trainer.args)
+
+    def on_train_begin(self, args: MartingaleConfig, state: TrainerState, *_: Any, **objects: Any) -> None:
+        self.round: Round = objects["train_dataloader"].round
+        job, trainer = self._job, self._trainer
+        if state.global_step:
+            return
+        if not (rows := rows_with_logprobs(read_records(job.sampler_logprobs), args.max_length)):
+            if args.should_log:
+                logger.warning(
+                    "The sampler gave no log-probs, so nothing shows which weights it was running."
+                )
+            return
+        batch = args.per_device_train_batch_size
+        gap = measure_gap(
+            trainer.model, trainer.model_wrapped, self._scorer, rows, job.earlier_adapters, batch
+        )
+        if not math.isfinite(gap.gap):
+            raise MartingaleError(f"{job.start} gives log-probs that are not finite. Use bf16 or fp32.")
+        fault = _fault(gap, job.max_logprob_gap)
+        if fault and job.is_on_policy and job.max_logprob_gap is not None:
+            raise MartingaleError(
+                f"{fault} Check the sampler's model, adapter and quantization. Then remove "
+                f"{job.sampler_logprobs.parent} and the last validation folder, and run again. "
+                "To train on them anyway, set max_logprob_gap to null."
+            )
+        if args.should_save:
+            logger.info(fault or f"Log-prob gap between sampler and trainer: {gap.gap:.2g} a token")
+            write_json(self._folder.logprob_gap, asdict(gap) | {"fault": fault})
+
+
+def _fault(gap: LogprobGap, limit: float | None) -> str | None:
+    if gap.served_instead is not None:
+        return (
+            f"The rollouts came from {gap.served_instead}, not from the policy: the log-prob gap is "
+            f"{gap.rival_gaps[gap.served_instead]:.2g} a token to that one, and {gap.gap:.2g} to the policy."
+        )
+    if limit is not None and gap.gap > limit:
+        return f"The rollouts did not come from the policy: the log-prob gap is {gap.gap:.2g} a token."
+    return None

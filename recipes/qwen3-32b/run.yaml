@@ -1,0 +1,46 @@
+# Five rounds with the published method's settings, on one machine with 8 GPUs. vLLM samples and ZeRO-3 trains,
+# in turn. This file has never run on a GPU: begin with --dry-run.
+#   martingale run recipes/qwen3-32b/run.yaml --set questions.file=FILE --set judge.model=NAME
+model: Qwen/Qwen3-32B
+output_dir: outputs/qwen3-32b-run
+rounds: 5
+
+questions:
+  file: questions.jsonl
+
+policy:
+  backend: vllm
+  backend_options:
+    engine_args: {tensor_parallel_size: 8, max_model_len: 4096}
+sampling:
+  temperature: 0.6
+  max_new_tokens: 2500
+
+readout: judge
+judge:
+  model: deepseek/deepseek-chat
+  base_url: https://openrouter.ai/api/v1
+  api_key_env: OPENROUTER_API_KEY
+
+rollouts:
+  max_questions: 1200
+  samples_per_question: 2
+evaluation:
+  samples_per_question: 2
+
+accelerate_config: accelerate_configs/zero3.yaml
+training:
+  bf16: true
+  use_peft: true
+  lora_r: 32
+  lora_alpha: 32
+  lora_dropout: 0.1
+  lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+
+  reward_mode: martingale
+  beta: 0.1
+  max_length: 4096
+
+  learning_rate: 3.0e-5
+  per_device_train_batch_size: 4
+  activation_checkpointing: true

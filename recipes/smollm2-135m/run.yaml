@@ -1,0 +1,45 @@
+# Three rounds on a CPU, over ForecastBench questions split by time. The model must write short traces of the
+# demo's kind, so give it one with a planted bias:
+#   martingale run recipes/smollm2-135m/run.yaml --set model=martingale-demo/planted --set questions.file=FILE
+model: martingale-demo/planted
+output_dir: outputs/smollm2-135m-run
+rounds: 3
+
+questions:
+  file: questions.jsonl
+  test_from: 2026-04-12
+
+prompt:
+  template: "{question}"
+  system: Forecast.
+policy:
+  batch_size: 128
+sampling:
+  max_new_tokens: 32
+
+rollouts:
+  max_questions: 192
+  samples_per_question: 4
+evaluation:
+  samples_per_question: 4
+
+accelerate_config: accelerate_configs/cpu.yaml
+training:
+  use_peft: true
+  lora_r: 16
+  lora_alpha: 32
+  lora_dropout: 0.0
+  lora_target_modules: all-linear
+
+  reward_mode: martingale
+  scale_rewards: std
+  # With credit on the prior too, the priors narrow.
+  answer_credit_tokens: 12
+  beta: 2.0
+
+  learning_rate: 1.0e-4
+  lr_scheduler_type: linear
+  per_device_train_batch_size: 32
+  share_prompts: true
+  activation_checkpointing: false
+  save_steps: 8
