@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -30,7 +31,9 @@ logger = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
 _GLOBAL_STEP = "train/global_step"
 _TRACE_COLUMNS = ["id", "prompt", "completion", "prior", "posterior", "outcome", "error"]
-_SECRET_NAME = re.compile(r"(^|[_-])(token|key|apikey|secret|password|authorization|headers)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(^|[._-])(token|key|apikey|secret|password|authorization|headers)$", re.IGNORECASE
+)
 _URL_SECRETS = re.compile(r"(\w+://)(?:[^/\s]*@)?([^?\s]*)\S*")
 _PATIENCE_SECONDS = 60
 
@@ -92,6 +95,10 @@ class Tracker:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with self._surviving():
             self._finish(exit_code=0 if error_type is None else 1)
+        if self.fault is not None:
+            # W&B's helper process may be dead, or hold on to this run's id. The next tracker gets a new one.
+            with suppress(Exception, SystemExit):
+                import_module("wandb").teardown()
 
     def log_training(self, round_number: int, log_history: Sequence[Mapping[str, Any]]) -> None:
         """A finished round's `log_history`, from `trainer_state.json`. Steps count on across rounds."""
@@ -185,6 +192,7 @@ class Tracker:
         run.define_metric("train/*", step_metric=_GLOBAL_STEP)
         for prefix in ("eval", "test"):
             run.define_metric(f"{prefix}/*", step_metric="round")
+        run.log({}, commit=False)  # Until its first call, a resumed run gives its step as 0.
         self._next_step = run.step
         if not run.offline:
             self.url = run.url
@@ -227,6 +235,8 @@ class _Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stages: dict[str, list[Row]] = {}
+        self._current: set[str] = set()
+        """Stages that this process has logged, which a change in another does not outdate."""
         self.run_id = _new_run_id()
 
     def load(self) -> None:
@@ -244,10 +254,11 @@ class _Journal:
         return [row for rows in self._before(before).values() for row in rows]
 
     def add(self, key: str, rows: list[Row]) -> None:
-        if key in self._stages:
-            if fingerprint(rows) == fingerprint(self._stages[key]):  # `==` fails on NaN
-                return
-            self.run_id, self._stages = _new_run_id(), self._before(key)
+        if key in self._stages and fingerprint(rows) != fingerprint(self._stages[key]):  # NaN != NaN
+            kept = (self._before(key).keys() | self._current) - {key}
+            self._stages = {each: old for each, old in self._stages.items() if each in kept}
+            self.run_id = _new_run_id()
+        self._current.add(key)
         self._stages[key] = rows
         self._save()
 

@@ -13,6 +13,7 @@ from martingale_trl.runs.tracking import Tracker, WandbSettings
 from martingale_trl.stats.compare import compare_records
 from martingale_trl.stats.score import score_records
 from tests.beliefs import simulated_run
+from tests.runs.fake_wandb import FakeWandb
 from tests.runs.offline_wandb import as_dict, history, offline_wandb, read_log
 
 EVALUATIONS = [simulated_run(slope, seed=n, questions=40) for n, slope in enumerate((0.5, 0.3, 0.1))]
@@ -106,6 +107,51 @@ def test_a_redone_round_begins_a_new_run_with_the_rounds_before_it(tmp_path):
     train(tmp_path, 1.0, 8.0)
     [new] = [run for run in tmp_path.glob("wandb/offline-run-*") if old not in run.name]
     assert losses(new) == [(0, 1, 1.0), (1, 2, 0.5), (2, 3, 8.0), (3, 4, 4.0)]
+
+
+def test_new_test_results_keep_the_rounds_that_extended_the_run(tmp_path):
+    for rounds, results in [(1, EVALUATIONS[0]), (2, EVALUATIONS[0]), (2, EVALUATIONS[1])]:
+        with Tracker(replace(SETTINGS, traces=0), tmp_path, {}) as tracker:
+            for number in range(1, rounds + 1):
+                tracker.log_training(number, log_history(1.0))
+            tracker.log_evaluation(1, results, prefix="test")
+    [run] = tmp_path.glob(
+        f"wandb/offline-run-*{json.loads((tmp_path / 'journal.json').read_text())['run_id']}*"
+    )
+    *training, test = history(run)
+    assert [row["train/global_step"] for row in training] == [1, 2, 3, 4]
+    assert test["test/slope"] == pytest.approx(score_records(EVALUATIONS[1]).slope)
+    assert not any("traces" in name for name in test)
+
+
+def test_online_it_goes_on_from_the_last_row_that_the_server_has(tmp_path, monkeypatch, capfd):
+    import wandb
+
+    def start(*first_losses):
+        with Tracker(replace(SETTINGS, mode="online"), tmp_path, {}) as tracker:
+            for number, loss in enumerate(first_losses, 1):
+                tracker.log_training(number, log_history(loss))
+        return tracker
+
+    with FakeWandb() as server, monkeypatch.context() as patch:
+        wandb.teardown()
+        patch.setenv("WANDB_BASE_URL", server.url)
+        patch.setenv("WANDB_API_KEY", "a" * 40)
+        patch.setenv("NETRC", str(tmp_path / "netrc"))
+        try:
+            assert start(1.0).fault is None
+            del server.rows[1:]  # A crash kept this row from arriving.
+            assert start(1.0, 4.0).url.startswith(f"{server.url}/me/beliefs/runs/")
+            server.refuses = True
+            assert start(1.0, 4.0, 6.0).fault is not None
+            server.refuses = False
+            start()
+        finally:
+            wandb.teardown()
+    sent = [(row["_step"], row["train/loss"]) for row in server.rows]
+    assert sent == list(enumerate([1.0, 0.5, 4.0, 2.0, 6.0, 3.0]))
+    assert len(server.run_ids) == 1
+    assert "Tried to log to step" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("broken", ["wandb.init", "wandb.Run.log"])
