@@ -54,7 +54,7 @@ class HubSettings:
     def __post_init__(self) -> None:
         if not _is_repo_id(self.hub_model_id):
             raise MartingaleError(
-                f"hub_model_id is {self.hub_model_id!r}. Give OWNER/NAME in letters, digits, '-', '_' and '.'."
+                f"hub_model_id is {self.hub_model_id!r}. Give OWNER/NAME, such as me/calm-qwen3."
             )
 
 

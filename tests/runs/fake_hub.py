@@ -147,8 +147,8 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serving_hub(monkeypatch):
     """Also points every default of the client at the stand-in, with a made-up token."""
-    import huggingface_hub
     from huggingface_hub import constants
+    from huggingface_hub.hf_api import api
 
     with FakeHub() as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
@@ -161,7 +161,7 @@ def serving_hub(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         template = f"{hub.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr(api, "endpoint", hub.url)
         try:
             yield hub
         finally:

@@ -1,0 +1,46 @@
+"""Do `martingale run` on Hugging Face Jobs, which bills by the time used.
+
+    python examples/hf_job.py run.yaml --package "martingale-trl[vllm] @ git+https://HOST/OWNER/REPO"
+
+The job has none of this machine's files, and its disk is lost when it ends. So the YAML must take its model
+and questions from the Hub, and have a `hub` section.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+
+from martingale_trl.data.config_file import read_yaml
+from martingale_trl.errors import MartingaleError, exit_on_error
+
+IMAGE = "ghcr.io/astral-sh/uv:python3.12-bookworm"
+# The YAML and the package travel as variables, so that the shell never reads them as commands.
+SCRIPT = 'printf %s "$RUN_YAML" > run.yaml && uv run --with "$PACKAGE" martingale run run.yaml'
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("config", type=Path, help="the run's YAML file")
+parser.add_argument("--package", required=True, help="a pip requirement that installs martingale-trl")
+parser.add_argument("--flavor", default="a100-large", help="the hardware; see `hf jobs hardware`")
+parser.add_argument("--timeout", default="6h", help="when to stop the job, finished or not")
+parser.add_argument(
+    "--secret", action="append", default=[], help="a variable to pass on, such as WANDB_API_KEY"
+)
+args = parser.parse_args()
+
+with exit_on_error():
+    if not read_yaml(args.config).get("hub"):
+        raise MartingaleError(f"{args.config} has no `hub`, so the job's result would be lost. Add it.")
+    secrets = {"HF_TOKEN": get_token()} | {name: os.environ.get(name) for name in args.secret}
+    if missing := [name for name, value in secrets.items() if not value]:
+        raise MartingaleError(f"{missing[0]} is not set. Export it, and submit again.")
+    job = HfApi().run_job(
+        image=IMAGE,
+        command=["sh", "-c", SCRIPT],
+        env={"RUN_YAML": args.config.read_text(encoding="utf-8"), "PACKAGE": args.package},
+        secrets=secrets,
+        flavor=args.flavor,
+        timeout=args.timeout,
+    )
+print(job.url)
