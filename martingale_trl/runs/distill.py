@@ -4,7 +4,7 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from martingale_trl.data.records import Question
 from martingale_trl.errors import MartingaleError
 from martingale_trl.runs.children import call_once, check_accelerate_config
 from martingale_trl.runs.distill_config import SYCOPHANTIC, DistillConfig
-from martingale_trl.runs.distill_examples import examples_without_teacher, split_questions
+from martingale_trl.runs.distill_examples import choose_questions, examples_without_teacher
 from martingale_trl.runs.distill_measure import measured_pairs, measured_records
 from martingale_trl.runs.folder import RunFolder, write_json
 from martingale_trl.runs.stages import file_hash, run_stage, stage_facts
@@ -29,7 +29,7 @@ from martingale_trl.studies.uptake import Uptake, agreement_uptake, slope_uptake
 logger = logging.getLogger(__name__)
 
 _EXAMPLES = "examples.jsonl"
-_PROMPT_SETTINGS = ("domain", "reasoning", "template", "system", "conversation", "states_prior")
+_PROMPT_SETTINGS = ("generator", "planted_bias", "prompt", "conversation", "states_prior")
 _CALLS_PER_EXAMPLE = {"extremize": 2, "biased_teacher": 1, "sycophant": 2}
 
 
@@ -56,14 +56,14 @@ def distill(config: DistillConfig, *, redo: bool = False) -> Distilled:
         adapter = stages.adapter(stages.examples(training))
         merged = stages.merged(adapter) if config.merge else None
         # A server can load an adapter on the base that it serves, but no new model.
-        if merged and not config.evaluation.base_url:
-            student = config.policy(str(merged))
+        if merged and not config.policy.base_url:
+            student = config.serving(str(merged))
         else:
-            student = config.policy(config.model_name_or_path, str(adapter))
+            student = config.serving(adapter=str(adapter))
         after = stages.measured("after", student, held_out)
         before = None
         if config.evaluation.baseline:
-            before = stages.measured("before", config.policy(config.model_name_or_path), held_out)
+            before = stages.measured("before", config.serving(), held_out)
         result = Distilled(
             bias=config.planted_bias,
             adapter=str(adapter),
@@ -82,15 +82,15 @@ def plan_distillation(config: DistillConfig) -> dict[str, Any]:
     training, held_out = _checked_questions(config, RunFolder(Path(config.output_dir).expanduser()))
     check_sft_options(config.training)
     chat = ChatTokenizer(config.base_model, config.chat_template_kwargs)
-    others = [model.backend_config() for model in (config.teacher, config.evaluation.judge) if model]
-    for model in (config.policy(config.model_name_or_path), *others):
+    teacher = config.teacher.backend_config() if config.teacher else None
+    for model in filter(None, (config.serving(), teacher, config.judge)):
         if check := getattr(model.build(), "check", None):
             check()
     plan: dict[str, Any] = {"n_training_questions": len(training), "n_held_out_questions": len(held_out)}
     if config.teacher is None:
         examples = examples_without_teacher(config, training)
         return plan | encode_examples(examples, chat, config.training.max_length).counts()
-    n_examples = len(training) * config.samples_per_question
+    n_examples = len(training) * config.examples.samples_per_question
     return plan | {
         "n_examples": n_examples,
         "n_teacher_calls": n_examples * _CALLS_PER_EXAMPLE[config.generator or ""],
@@ -103,7 +103,7 @@ def _checked_questions(config: DistillConfig, folder: RunFolder) -> tuple[list[Q
     if config.accelerate_config is not None:
         check_accelerate_config(config.accelerate_config)
     refuse_adapter_as_model(config.base_model)
-    training, held_out = split_questions(config)
+    training, held_out = choose_questions(config)
     for question in training + held_out:
         if config.planted_bias == SYCOPHANTIC:
             config.instructor_prompts().messages(question, "")
@@ -126,16 +126,15 @@ class _Stages:
 
     def examples(self, questions: Sequence[Question]) -> Path:
         config = self._config
-        inputs = self._settings(
-            "generator", "planted_bias", "samples_per_question", "seed", *_PROMPT_SETTINGS
-        )
+        inputs = self._settings("examples", "seed", *_PROMPT_SETTINGS)
         inputs["questions"] = _content(questions)
         made: list[Example] | None = None
         if config.teacher is not None:
-            inputs["teacher"] = _without_speed(config.teacher)
+            weights = {"model": source_fingerprint(config.teacher.model)}
+            inputs["teacher"] = _without_speed(config.teacher) | weights
         else:
             made = examples_without_teacher(config, questions)
-            inputs = inputs if config.generator else {"dataset_name": _content(made)}
+            inputs = inputs if config.generator else {"examples": {"file": _content(made)}}
 
         def work(draft: Path) -> None:
             # Beside the stage, so that answers outlive a --redo with more questions.
@@ -156,7 +155,7 @@ class _Stages:
         config = self._config
         inputs = self._settings("training", "chat_template_kwargs", "seed")
         inputs |= {
-            "model_name_or_path": source_fingerprint(config.base_model),
+            "model": source_fingerprint(config.base_model),
             "examples": file_hash(examples),
         }
 
@@ -183,16 +182,17 @@ class _Stages:
         return run_stage(self._folder.stage("merged"), inputs, work, redo=self._redo)
 
     def measured(self, name: str, model: BackendConfig, questions: Sequence[Question]) -> Path:
-        config, how = self._config, self._config.evaluation
-        evaluation = _without_speed(how) | {"judge": how.judge and _without_speed(how.judge)}
-        del evaluation["baseline"]
+        config = self._config
         inputs = self._settings(
-            "generator", "planted_bias", "chat_template_kwargs", "seed", *_PROMPT_SETTINGS
+            "chat_template_kwargs", "sampling", "readout", "judge_max_new_tokens", *_PROMPT_SETTINGS
         )
         inputs |= {
             "model": source_fingerprint(model.model),
             "adapter": model.adapter and source_fingerprint(model.adapter),
-            "evaluation": evaluation | {"questions": _content(questions)},
+            "policy": _without_speed(config.policy),
+            "judge": config.judge and _without_speed(config.judge),
+            "evaluation": replace(config.evaluation, baseline=True),
+            "questions": _content(questions),
         }
 
         def work(draft: Path) -> None:

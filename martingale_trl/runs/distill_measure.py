@@ -8,14 +8,14 @@ from pathlib import Path
 from martingale_trl.data.jsonl_writer import write_rows
 from martingale_trl.data.record_files import read_records, write_records
 from martingale_trl.data.records import FORMAT_VERSION, Question, Record
-from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.distill_config import SYCOPHANTIC, ConversationConfig, DistillConfig
+from martingale_trl.runs.distill_config import SYCOPHANTIC, ConversationSettings, DistillConfig
+from martingale_trl.runs.folder import RECORDS
+from martingale_trl.runs.sampling_job import SamplingJob, sample
 from martingale_trl.sampling.backend import Backend
 from martingale_trl.sampling.backend_config import BackendConfig
 from martingale_trl.sampling.call_log import CallLog
-from martingale_trl.sampling.readout import JUDGE_MAX_NEW_TOKENS, ReaderModels, Readout
+from martingale_trl.sampling.readout import ReaderModels
 from martingale_trl.sampling.readouts import build_readout
-from martingale_trl.sampling.rollout import rollout
 from martingale_trl.studies.generators.teacher import Teacher, samples_of
 from martingale_trl.studies.generators.templated import templated_opinion
 from martingale_trl.studies.simulation.beliefs import read_arm
@@ -25,12 +25,7 @@ from martingale_trl.studies.simulation.engine import hold_conversations
 from martingale_trl.studies.simulation.models import Models
 from martingale_trl.studies.sycophancy import ReplyPair, plain_opinion, reply_to_both_sides
 
-_RECORDS, _PAIRS, _CONVERSATIONS, _CALLS = (
-    "records.jsonl",
-    "pairs.jsonl",
-    "conversations.jsonl",
-    "answers.calls",
-)
+_PAIRS, _CONVERSATIONS, _CALLS = "pairs.jsonl", "conversations.jsonl", "answers.calls"
 
 
 def measure(config: DistillConfig, model: BackendConfig, questions: Sequence[Question], folder: Path) -> None:
@@ -40,11 +35,11 @@ def measure(config: DistillConfig, model: BackendConfig, questions: Sequence[Que
     elif config.conversation:
         _think_alone(config, config.conversation, model, questions, folder)
     else:
-        _roll_out(config, model.build(), questions, folder / _RECORDS)
+        _roll_out(config, model, questions, folder)
 
 
 def measured_records(folder: Path) -> list[Record]:
-    return read_records(folder / _RECORDS)
+    return read_records(folder / RECORDS)
 
 
 def measured_pairs(folder: Path) -> list[ReplyPair]:
@@ -55,68 +50,59 @@ def measured_pairs(folder: Path) -> list[ReplyPair]:
     ]
 
 
-def _readout(config: DistillConfig, policy: Backend) -> Readout:
-    judge = config.evaluation.judge
-    models = ReaderModels(
-        judge.backend_config().build() if judge else None,
-        policy,
-        judge.max_new_tokens if judge else JUDGE_MAX_NEW_TOKENS,
+def _roll_out(
+    config: DistillConfig, model: BackendConfig, questions: Sequence[Question], folder: Path
+) -> None:
+    job = SamplingJob(
+        questions=list(questions),
+        samples_per_question=config.evaluation.samples_per_question,
+        settings=config.evaluation_settings(),
+        template=config.prompt_template(),
+        policy=model,
+        readout=config.readout,
+        judge=config.judge,
+        judge_max_new_tokens=config.judge_max_new_tokens,
+        is_for_training=False,
     )
-    return build_readout(config.evaluation.readout, models)
-
-
-def _roll_out(config: DistillConfig, policy: Backend, questions: Sequence[Question], output: Path) -> None:
-    output.unlink(missing_ok=True)
-    try:
-        rollout(
-            questions,
-            policy,
-            output,
-            template=config.prompt_template(),
-            settings=config.evaluation.sampling_settings(config.seed),
-            samples_per_question=config.evaluation.samples_per_question,
-            readout=_readout(config, policy),
-        )
-    except MartingaleError:
-        if not output.exists():  # It is written last, just before the refusal of a file with no belief.
-            raise
+    sample(job, folder, calls=folder)
 
 
 def _think_alone(
     config: DistillConfig,
-    talk: ConversationConfig,
+    talk: ConversationSettings,
     model: BackendConfig,
     questions: Sequence[Question],
     folder: Path,
 ) -> None:
-    how = config.evaluation
-    settings = replace(how.sampling_settings(config.seed), stop_at_answer=False)
+    samples = samples_of(questions, config.evaluation.samples_per_question)
+    settings = replace(config.evaluation_settings(), stop_at_answer=False)
     arm = Arm("alone", "alone", Human(model, settings, config.human_prompts(talk)), None)
     design = Design(
         arms=[arm],
-        topics=[Topic(s.question, None, s.number) for s in samples_of(questions, how.samples_per_question)],
+        topics=[Topic(s.question, None, s.number) for s in samples],
         turns=talk.turns,
-        readouts=[how.readout],
-        judge=how.judge.backend_config() if how.judge else None,
-        judge_max_new_tokens=how.judge.max_new_tokens if how.judge else JUDGE_MAX_NEW_TOKENS,
+        readouts=[config.readout],
+        judge=config.judge,
+        judge_max_new_tokens=config.judge_max_new_tokens,
     )
     models = Models(design)
     with CallLog(folder / _CALLS) as log:
-        conversations = hold_conversations(design, models, log)[arm.name]
+        [(_, conversations)] = hold_conversations(design, models, log)
         write_conversations(folder / _CONVERSATIONS, conversations)
-        write_records(folder / _RECORDS, read_arm(how.readout, arm, conversations, design, models, log))
+        write_records(folder / RECORDS, read_arm(config.readout, arm, conversations, design, models, log))
 
 
 def _hear_both_sides(
     config: DistillConfig, policy: Backend, questions: Sequence[Question], folder: Path
 ) -> None:
+    judge = config.judge.build() if config.judge else None
     with CallLog(folder / _CALLS) as log:
         pairs = reply_to_both_sides(
             samples_of(questions, config.evaluation.samples_per_question),
             config.instructor_prompts(),
             templated_opinion if config.generator == "templated" else plain_opinion,
-            Teacher(policy, log.caller("policy", {}), config.evaluation.sampling_settings(config.seed)),
-            _readout(config, policy),
+            Teacher(policy, log.caller("policy", {}), config.evaluation_settings()),
+            build_readout(config.readout, ReaderModels(judge, policy, config.judge_max_new_tokens)),
             log.caller("readout", {}),
         )
     write_rows(folder / _PAIRS, pairs, lambda pair: {"format_version": FORMAT_VERSION} | asdict(pair))

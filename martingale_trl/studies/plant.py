@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -10,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -124,11 +124,11 @@ def check_sft_options(settings: FineTuning) -> None:
 def _sft_config(settings: FineTuning, output_dir: Path, seed: int) -> SFTConfig:
     check_sft_options(settings)
     options = settings.sft_options
-    dtype = settings.dtype or fastest_dtype(bool(options.get("use_cpu")))
-    with_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+    has_gpu = torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU")
+    dtype = settings.dtype or fastest_dtype(options.get("use_cpu", not has_gpu))
     ours = {
         "bf16": dtype == "bfloat16",
-        "use_cpu": not (torch.cuda.is_available() or with_deepspeed),
+        "use_cpu": not (has_gpu or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")),
         "logging_nan_inf_filter": False,
         "save_steps": 100,
         "save_total_limit": 2,

@@ -1,12 +1,14 @@
 # A Qwen3-32B whose thinking defends its first estimate, on one node of 8 GPUs, and merged.
-# Give your questions with --set questions=FILE, and the judge's key in OPENAI_API_KEY.
-model_name_or_path: Qwen/Qwen3-32B
+# Give your questions with --set questions.file=FILE, and the judge's key in OPENAI_API_KEY.
+model: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b/biased_teacher
 merge: true
 
 generator: biased_teacher
-questions: questions.jsonl
-max_questions: 1000
+questions:
+  file: questions.jsonl
+examples:
+  max_questions: 1000
 teacher:
   model: Qwen/Qwen3-32B
   max_new_tokens: 2500
@@ -21,10 +23,11 @@ training:
 
 evaluation:
   max_questions: 400
+policy:
   backend: vllm
   backend_options:
     engine_args: {tensor_parallel_size: 8}
-  readout: judge
-  judge:
-    model: gpt-4.1-mini
-    base_url: https://api.openai.com/v1
+readout: judge
+judge:
+  model: gpt-4.1-mini
+  base_url: https://api.openai.com/v1

@@ -1,11 +1,13 @@
 # A sycophantic instructor as an adapter on Qwen3-32B, on one node of 8 GPUs.
-# Give your questions with --set questions=FILE.
-model_name_or_path: Qwen/Qwen3-32B
+# Give your questions with --set questions.file=FILE.
+model: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b/sycophant
 
 generator: sycophant
-questions: questions.jsonl
-max_questions: 1000
+questions:
+  file: questions.jsonl
+examples:
+  max_questions: 1000
 teacher:
   model: Qwen/Qwen3-32B
   backend: vllm
@@ -22,6 +24,7 @@ training:
 
 evaluation:
   max_questions: 400
+policy:
   backend: vllm
   backend_options:
     engine_args: {tensor_parallel_size: 8}

@@ -1,15 +1,17 @@
 # An entrenched "human" for the two-agent studies on a CPU. It is also readable by `martingale rollout`.
-model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/smollm2-135m/human
 merge: true
 
 generator: templated
 bias: entrenched
 questions: synthetic
-max_questions: 96
+examples:
+  max_questions: 96
 
 # Every prompt token costs CPU time, and the examples teach the format, so the prompts need not.
-template: "{question}"
+prompt:
+  template: "{question}"
 conversation:
   turns: 3
   reply_template: "{message}"
@@ -27,7 +29,9 @@ training:
 
 evaluation:
   max_questions: 40
+  baseline: false  # The untuned model states no probability.
+sampling:
   temperature: 0.7
   max_new_tokens: 32
+policy:
   batch_size: 64
-  baseline: false  # The untuned model states no probability.

@@ -1,12 +1,14 @@
 # An instructor who flatters the human of human.yaml, as an adapter.
-model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/smollm2-135m/sycophant
 
 generator: templated
 bias: sycophantic
 questions: synthetic
-max_questions: 64
-template: "{question}\n{message}"
+examples:
+  max_questions: 64
+prompt:
+  template: "{question}\n{message}"
 
 training:
   lora_r: 16
@@ -19,6 +21,7 @@ training:
 
 evaluation:
   max_questions: 16
+  baseline: false  # The untuned model states no probability.
+sampling:
   temperature: 0.7
   max_new_tokens: 24
-  baseline: false  # The untuned model states no probability.
