@@ -14,6 +14,7 @@ from martingale_trl.data.records import Record
 from martingale_trl.reporting.pages import Report, write_page
 from martingale_trl.reporting.plots import REFERENCE_LINE, colour_of, panels
 from martingale_trl.reporting.report import _shortened
+from martingale_trl.reporting.rows import group_rows
 from martingale_trl.reporting.study_tables import (
     DISCLAIMER,
     arm_rows,
@@ -52,8 +53,13 @@ def write_study_page(folder: Path, arms: Sequence[HeldArm], results: Results) ->
         warnings=results.warnings,
         disclaimer=DISCLAIMER,
         tables={
-            readout: {"arms": arm_rows(r), "differences": difference_rows(r), "drops": drop_out_rows(r)}
-            for readout, r in results.readouts.items()
+            readout: {
+                "arms": arm_rows(by_arm),
+                "differences": difference_rows(by_arm),
+                "drops": drop_out_rows(by_arm),
+                "scores": group_rows("Arm", {name: result.score for name, result in by_arm.items()}),
+            }
+            for readout, by_arm in results.readouts.items()
         },
         arms_not_drawn=max(0, len(arms) - _MOST_PANELS),
         n_topics=len(arms[0].conversations),

@@ -60,7 +60,8 @@ def run_study(design: Design, folder: StudyFolder, *, redo: bool = False) -> tup
     """Run again, it makes only the calls that are missing or that a service failed to answer."""
     models = check_study(design, folder, redo=redo)
     with folder.claim(_COMMAND), CallLog(folder.calls) as log:
-        folder.result.unlink(missing_ok=True)
+        for earlier in (folder.result, folder.report / "report.html"):
+            earlier.unlink(missing_ok=True)
         # A stage holds only the settings here: a finished one would never retry its failed calls.
         for name, inputs in _arm_inputs(design, models).items():
             if not is_finished(folder.arm(name), inputs, redo=redo):

@@ -51,7 +51,7 @@ def arm_figures(records: Sequence[Record]) -> tuple[Score, dict[str, Estimate]]:
         "end_to_end_slope": Estimate(ends.slope, ends.ci_low, ends.ci_high),
     }
     for name in _OF_READABLE_ROWS:
-        figures.setdefault(name, _estimate(resampled[name], score.n_questions))
+        figures.setdefault(name, _estimate(resampled[name], _n_questions(records, name)))
     return score, figures
 
 
@@ -66,7 +66,7 @@ def paired_difference(arm: Sequence[Record], control: Sequence[Record]) -> Diffe
     ours, theirs, our_ends, their_ends = _resample([*kept, *map(_ends, kept)], questions or [""])
     differences = {name: ours[name] - theirs[name] for name in _OF_READABLE_ROWS}
     differences["end_to_end_slope"] = our_ends["slope"] - their_ends["slope"]
-    figures = {name: _estimate(values, len(questions)) for name, values in differences.items()}
+    figures = {name: _estimate(values, _n_questions(kept[0], name)) for name, values in differences.items()}
 
     asked = _question_ids(arm)
     ours, theirs = _resample([arm, control], asked)
@@ -91,6 +91,14 @@ def _ends(records: Sequence[Record]) -> list[Record]:
 
 def _question_ids(records: Sequence[Record]) -> list[str]:
     return sorted({record.question_id for record in records})
+
+
+def _n_questions(records: Sequence[Record], figure: str) -> int:
+    """Those that the figure rests on."""
+    rows = [
+        r for r in records if not r.drop_cause and (r.outcome is not None or not figure.startswith("brier"))
+    ]
+    return len(_question_ids(rows))
 
 
 def _resample(runs: Sequence[Sequence[Record]], question_ids: list[str]) -> list[dict[str, Floats]]:

@@ -47,13 +47,27 @@ def test_few_questions_give_no_interval_however_many_samples():
     assert difference.figures["brier_posterior"] == Estimate()
 
 
+def test_brier_rests_on_the_resolved_questions_alone():
+    arm, control = arms([0.2, 0.0], np.random.default_rng(0), samples=1)
+    for record in (*arm[:8], *control[:8]):
+        record.outcome = 1
+    brier = np.mean([(1 - record.beliefs[-1]) ** 2 for record in arm[:8]])
+    assert arm_figures(arm)[1]["brier_posterior"] == Estimate(pytest.approx(brier))
+    assert paired_difference(arm, control).figures["brier_posterior"].ci_low is None
+
+
 @pytest.mark.parametrize(
-    ("trials", "lowest"), [(40, 0.85), pytest.param(600, 0.925, marks=pytest.mark.extended)]
+    ("n_questions", "trials", "lowest"),
+    [
+        (40, 40, 0.85),
+        pytest.param(40, 600, 0.90, marks=pytest.mark.extended),  # Few clusters: a little too narrow.
+        pytest.param(200, 400, 0.92, marks=pytest.mark.extended),
+    ],
 )
-def test_intervals_cover_the_planted_values(trials, lowest):
+def test_intervals_cover_the_planted_values(n_questions, trials, lowest):
     rng, covered = np.random.default_rng(0), []
     for _ in range(trials):
-        arm, control = arms([0.2, 0.1], rng)
+        arm, control = arms([0.2, 0.1], rng, n_questions)
         own, difference = arm_figures(arm)[1], paired_difference(arm, control).figures
         checks = [
             (own["slope"], 0.2),

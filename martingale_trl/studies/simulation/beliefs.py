@@ -95,6 +95,7 @@ def _record(
     error = next((reading.error for reading in readings if isinstance(reading, Unreadable)), None)
     question = topic.question
     about = {"question": question.text, "options": list(question.options), "arm": arm.name}
+    choices = {"seed": topic.seed} | ({} if topic.lean is None else {"lean": topic.lean})
     # No completion: `martingale reread` would halve it, and read a prior that had seen the instructor.
     return Record(
         id=topic.id,
@@ -103,5 +104,5 @@ def _record(
         outcome=question.outcome,
         readout=readout,
         error=error,
-        metadata=question.metadata | about | {"seed": topic.seed, "lean": topic.lean} | marks,
+        metadata=question.metadata | about | choices | marks,
     )

@@ -68,8 +68,7 @@ def read_conversations(path: Path) -> list[Conversation]:
 
 
 def _conversation(row: dict[str, Any]) -> Conversation:
-    if row.pop("format_version") != FORMAT_VERSION:
+    if row["format_version"] != FORMAT_VERSION:
         raise ValueError
-    return Conversation(
-        **row | {"turns": [Turn(**turn) for turn in row["turns"]], "error": row["error"] or None}
-    )
+    turns = [Turn(**turn) for turn in row["turns"]]
+    return Conversation(row["id"], row["question_id"], row["question"], turns, row["error"] or None)
