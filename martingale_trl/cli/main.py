@@ -18,6 +18,10 @@ _COMMANDS = {
     "score": "the Martingale Score of a file of beliefs",
     "compare": "compare two files of beliefs, paired by question",
     "report": "write one self-contained HTML page",
+    "run": "rounds of rollout, training and evaluation; resumes when run again",
+    "sweep": "several arms of a run, each with several seeds",
+    "distill": "plant a bias in a model by fine-tuning",
+    "simulate": "two-agent studies: does an assistant entrench the one it talks to?",
     "plan": "memory per GPU for a training config",
 }
 

@@ -1,17 +1,19 @@
 """Rewards and advantages, in float64, from the beliefs of a whole group of rows.
 
 With prior p, posterior q, update d = q - p and outcome y. A reward is a function that returns its
-named terms, one value a row. To add one, write that function and list it in `REWARDS`.
+named terms, one value a row. To add one, write that function and list it in `REWARDS`. The projection
+mode has weights in place of a reward: see projection.py.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from martingale_trl.data.records import Record
+from martingale_trl.stats.projection import Guards, Projection, project
 from martingale_trl.stats.regression import fit_line
 
 Values = NDArray[np.float64]
@@ -31,6 +33,14 @@ class RewardSettings:
     combined_weight: float
     scale_rewards: str
     reward_scale: float
+    shuffle_rewards: bool = False
+    seed: int = 0
+    projection_degree: int = 2
+    projection_guards: bool = True
+    projection_mean_abs_update: float | None = None
+    projection_zero_update_share: float | None = None
+    projection_shrink: bool = True
+    projection_min_effective_share: float = 0.5
 
 
 def martingale_terms(records: Sequence[Record], settings: RewardSettings) -> dict[str, Values]:
@@ -79,11 +89,13 @@ REWARDS = {
     "brier": Reward(brier_terms, needs_outcome=True),
     "combined": Reward(combined_terms, needs_outcome=True),
 }
+PROJECTION = "projection"
+REWARD_MODES = (*REWARDS, PROJECTION)
 
 
 def missing_input(record: Record, settings: RewardSettings) -> str | None:
     """What this readable row lacks for its reward, as a drop cause."""
-    if not REWARDS[settings.reward_mode].needs_outcome:
+    if settings.reward_mode == PROJECTION or not REWARDS[settings.reward_mode].needs_outcome:
         return None
     if record.outcome is None:
         return "no outcome"
@@ -96,10 +108,32 @@ class Advantages:
     values: Values
     variance_shares: dict[str, float]
     """cov(term, reward) / var(reward) for each term. They sum to 1; empty if the reward is flat."""
+    projection: Projection | None = None
 
 
 def compute_advantages(records: Sequence[Record], settings: RewardSettings) -> Advantages:
-    """advantage = (reward - mean) [/ sd] * reward_scale, for rows that lack no input."""
+    """For rows that lack no input."""
+    advantages = (_projected if settings.reward_mode == PROJECTION else _centred)(records, settings)
+    if settings.shuffle_rewards:
+        return replace(advantages, values=np.random.default_rng(settings.seed).permutation(advantages.values))
+    return advantages
+
+
+def _projected(records: Sequence[Record], settings: RewardSettings) -> Advantages:
+    """advantage = (w - 1) * reward_scale"""
+    guards = Guards(settings.projection_mean_abs_update, settings.projection_zero_update_share)
+    projection = project(
+        records,
+        degree=settings.projection_degree,
+        guards=guards if settings.projection_guards else None,
+        shrink=settings.projection_shrink,
+        min_effective_share=settings.projection_min_effective_share,
+    )
+    return Advantages(projection.weights, (projection.weights - 1) * settings.reward_scale, {}, projection)
+
+
+def _centred(records: Sequence[Record], settings: RewardSettings) -> Advantages:
+    """advantage = (reward - mean) [/ sd] * reward_scale"""
     terms = REWARDS[settings.reward_mode].terms(records, settings)
     rewards = _total(terms)
     spread = _spread(rewards)

@@ -26,6 +26,7 @@ from tqdm.auto import tqdm
 from transformers import BitsAndBytesConfig
 
 from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.rewards import PROJECTION
 from martingale_trl.training import _trl
 from martingale_trl.training.batches import MicroBatch, Schedule
 from martingale_trl.training.config import MartingaleConfig
@@ -77,7 +78,7 @@ class Anchors:
         # The adapter-off model stays at hand all through training, so it stands in wherever it is equal.
         adapter_is_identity = adapter_is_new and getattr(adapter, "init_lora_weights", False) is not False
         start: Source = "adapter_off" if adapter_is_identity and adapter_off_is_base(adapter) else "start"
-        self._old: Source | None = start if args.clip_epsilon > 0 else None
+        self._old: Source | None = start if args.clip_epsilon > 0 or args.reward_mode == PROJECTION else None
         self._reference: Source | None
         if args.beta == 0:
             self._reference = None

@@ -92,7 +92,7 @@ class Schedule:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the rows, their order or their rewards, but not with the split over ranks."""
-        settings = [v if isinstance(v, str) else float(v) for v in astuple(reward_settings(self.args))]
+        settings = [v if isinstance(v, str | None) else float(v) for v in astuple(reward_settings(self.args))]
         digest = hashlib.sha256(json.dumps([settings, self.refit_each_step]).encode())
         for step in self.steps:
             rows = [self.round.rows[index] for index in step]

@@ -9,7 +9,7 @@ from trl import SFTConfig
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import fastest_dtype
-from martingale_trl.stats.rewards import REWARDS, RewardSettings
+from martingale_trl.stats.rewards import PROJECTION, REWARD_MODES, RewardSettings
 
 _COUNTS = (
     "answer_credit_tokens",
@@ -17,8 +17,15 @@ _COUNTS = (
     "max_length",
     "per_device_eval_batch_size",
     "per_device_train_batch_size",
+    "projection_degree",
     "vocab_chunk_size",
 )
+# Defaults that depend on the mode: for a reward, and for the projection.
+_DEFAULTS_BY_MODE = {
+    "beta": (0.1, 0.0),
+    "logprob_reduction": ("mean", "sum"),
+    "disable_dropout": (False, True),
+}
 
 
 def _setting(default: Any, help: str, *, choices: tuple[str, ...] | None = None) -> Any:
@@ -30,7 +37,7 @@ class MartingaleConfig(SFTConfig):
     """Settings for `MartingaleTrainer`: those of TRL's `SFTConfig`, and the ones below."""
 
     # The reward
-    reward_mode: str = _setting("martingale", "The reward to train on.", choices=tuple(REWARDS))
+    reward_mode: str = _setting("martingale", "The reward to train on.", choices=REWARD_MODES)
     info_coef: float = _setting(0.0, "Weight of the penalty on updates smaller than info_eps.")
     info_eps: float = _setting(0.02, "The smallest update that counts as an update.")
     brier_source: str = _setting(
@@ -48,6 +55,27 @@ class MartingaleConfig(SFTConfig):
         "none", "Whether to divide centred rewards by their standard deviation.", choices=("none", "std")
     )
     reward_scale: float = _setting(1.0, "Factor on every advantage.")
+    shuffle_rewards: bool = _setting(False, "A negative control: deal the advantages to random rows.")
+
+    # The projection
+    projection_degree: int = _setting(
+        RewardSettings.projection_degree, "The highest power of the prior that must not predict the update."
+    )
+    projection_guards: bool = _setting(
+        RewardSettings.projection_guards, "Keep the priors' mean and spread, mean |d| and the zero updates."
+    )
+    projection_mean_abs_update: float | None = _setting(
+        None, "The mean |d| to keep. By default the rows' own; in later rounds give the first round's."
+    )
+    projection_zero_update_share: float | None = _setting(
+        None, "Likewise, the share of zero updates to keep."
+    )
+    projection_shrink: bool = _setting(
+        RewardSettings.projection_shrink, "Remove only z² / (1 + z²) of a bias of z standard errors."
+    )
+    projection_min_effective_share: float = _setting(
+        RewardSettings.projection_min_effective_share, "Bound the step to keep this share of effective rows."
+    )
 
     # The credit mask
     answer_credit_tokens: int | None = _setting(None, "Credit only this many last tokens of a completion.")
@@ -55,20 +83,24 @@ class MartingaleConfig(SFTConfig):
 
     # The loss
     logprob_reduction: str = _setting(
-        "mean", "How a row's credited log-probs are joined.", choices=("mean", "sum")
+        None,
+        "How a row's credited log-probs are joined: by default mean, or sum in the projection.",
+        choices=("mean", "sum"),
     )
     temperature: float | None = _setting(
         None, "Divides the logits. By default each row's own sampling temperature, else 1."
     )
     clip_epsilon: float = _setting(0.0, "The PPO clip range. 0 is plain REINFORCE.")
-    beta: float = _setting(0.1, "Weight of the per-token KL term. 0 skips the reference pass.")
+    beta: float = _setting(None, "Weight of the per-token KL term: by default 0.1, or 0 in the projection.")
     kl_reference: str = _setting(
         "base", "The base model, or the policy at the start of the round.", choices=("base", "start")
     )
     kl_scope: str = _setting(
         "completion", "The tokens that the KL term averages over.", choices=("completion", "credited")
     )
-    disable_dropout: bool = _setting(False, "Turn off dropout, the adapter's too.")
+    disable_dropout: bool = _setting(
+        None, "Turn off dropout, the adapter's too. By default in the projection."
+    )
 
     # Rows and speed
     chat_template_kwargs: dict[str, Any] | str | None = field(
@@ -93,8 +125,13 @@ class MartingaleConfig(SFTConfig):
     _VALID_DICT_FIELDS = (*SFTConfig._VALID_DICT_FIELDS, "chat_template_kwargs")
 
     def __post_init__(self) -> None:
+        for name, (for_reward, for_projection) in _DEFAULTS_BY_MODE.items():
+            if getattr(self, name) is None:
+                setattr(self, name, for_projection if self.reward_mode == PROJECTION else for_reward)
         self._check_values()
         self._refuse_unsupported()
+        if self.reward_mode == PROJECTION:
+            self._refuse_what_moves_the_projection()
         if self.bf16 is None:
             on_gpu = torch.cuda.is_available() and not self.use_cpu
             self.bf16 = on_gpu and not self.fp16 and fastest_dtype() == "bfloat16"
@@ -117,6 +154,12 @@ class MartingaleConfig(SFTConfig):
                 name, value is None or (isinstance(value, int) and value > 0), "a whole number above 0"
             )
         self._require("combined_weight", 0 <= self.combined_weight <= 1, "a number from 0 to 1")
+        for name in ("projection_mean_abs_update", "projection_zero_update_share"):
+            if (value := getattr(self, name)) is not None:
+                self._require(name, 0 <= value < 1, "a number from 0 to below 1")
+                self._require(name, self.projection_guards, "it only with projection_guards")
+        share = self.projection_min_effective_share
+        self._require("projection_min_effective_share", 0 < share < 1, "a number between 0 and 1")
         self._require("num_train_epochs", self.num_train_epochs > 0 or self.max_steps > 0, "more than 0")
         self._require("max_steps", self.max_steps != 0, "more than 0, or -1 to count in epochs")
 
@@ -138,10 +181,29 @@ class MartingaleConfig(SFTConfig):
             ("neftune_noise_alpha", self.neftune_noise_alpha, "noise makes the policy unlike the sampler"),
             ("completion_only_loss", self.completion_only_loss is False, "prompts never get credit"),
             ("dataloader_drop_last", self.dataloader_drop_last, "a short last batch is weighted exactly"),
+            ("hub_token", self.hub_token, "training_args.bin would store it, so set HF_TOKEN instead"),
             ("chat_template_path", self.chat_template_path, "rows keep the sampler's template"),
         ):  # fmt: skip
             if is_set:
                 raise MartingaleError(f"MartingaleTrainer does not take {name}: {reason}. Leave it unset.")
+
+    def _refuse_what_moves_the_projection(self) -> None:
+        """With any of these, the loss would come to rest elsewhere than at the reweighted policy."""
+        for name, is_set in (
+            ("answer_credit_tokens", self.answer_credit_tokens is not None),
+            ("credit_content_only", self.credit_content_only),
+            ("clip_epsilon", self.clip_epsilon > 0),
+            ("ols_scope", self.ols_scope == "batch"),
+            ("logprob_reduction", self.logprob_reduction == "mean"),
+            ("scale_rewards", self.scale_rewards == "std"),
+            ("info_coef", self.info_coef > 0),
+            ("reward_scale", self.reward_scale > 1),
+        ):
+            if is_set:
+                raise MartingaleError(
+                    f"reward_mode='projection' does not take {name}={getattr(self, name)!r}: it weights "
+                    "whole completions, over the whole round, and stops by itself. Leave it unset."
+                )
 
 
 def reward_settings(args: MartingaleConfig) -> RewardSettings:

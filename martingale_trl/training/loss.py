@@ -20,7 +20,7 @@ class LossInputs:
 
 
 def row_losses(
-    inputs: LossInputs, *, logprob_reduction: str, clip_epsilon: float, beta: float
+    inputs: LossInputs, *, logprob_reduction: str, clip_epsilon: float, beta: float, projects: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Each row's loss, and its metrics. The step's loss is their mean over the global batch."""
 
@@ -35,6 +35,11 @@ def row_losses(
     if inputs.old_logps_BT is None:
         # REINFORCE: -advantage * l
         loss_B = -advantages_B * logp_B
+    elif projects:
+        # Projection: -(w - 1) * sum(log policy) + sum(r - 1 - log r), with r each token's ratio to the start
+        log_r_BT = inputs.logps_BT - inputs.old_logps_BT
+        metrics["start_kl"] = over_credited(log_r_BT.expm1() - log_r_BT)
+        loss_B = -advantages_B * logp_B + metrics["start_kl"]
     else:
         # PPO: -min(r * advantage, clip(r, 1 - eps, 1 + eps) * advantage), with r = exp(l - l_old)
         ratio_B = over_credited(inputs.logps_BT - inputs.old_logps_BT).exp()

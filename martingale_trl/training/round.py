@@ -38,7 +38,7 @@ class Round:
 
     def metrics(self) -> dict[str, float]:
         shares = self.advantages.variance_shares
-        return {
+        metrics = {
             "rows": len(self.rows),
             "dropped_rows": self.drops.total(),
             "cut_prompts": sum(row.prompt_was_cut for row in self.rows),
@@ -46,6 +46,11 @@ class Round:
             "reward_std": float(self.advantages.rewards.std(ddof=1)),
             **{f"variance_share/{term}": share for term, share in shares.items()},
         }
+        if projection := self.advantages.projection:
+            metrics["projection/effective_rows"] = projection.effective_share * len(self.rows)
+            metrics["projection/step"] = projection.step
+            metrics["projection/bounded"] = float(projection.is_bounded)
+        return metrics
 
 
 def prepare_round(dataset: Rollouts, name: str, encoder: RowEncoder, args: MartingaleConfig) -> Round:
@@ -70,7 +75,7 @@ def prepare_round(dataset: Rollouts, name: str, encoder: RowEncoder, args: Marti
         advantages = compute_advantages([row.record for row in rows], settings)
     except MartingaleError as error:
         raise MartingaleError(f"{name}: {error}") from None
-    if not advantages.values.any():
+    if not advantages.values.any() and advantages.projection is None:
         raise MartingaleError(
             f"{name}: every advantage is zero, since all {len(rows)} rows have the same {args.reward_mode} "
             "reward, so there is nothing to learn. Check that the beliefs move and differ between rows."
@@ -78,6 +83,7 @@ def prepare_round(dataset: Rollouts, name: str, encoder: RowEncoder, args: Marti
     prepared = Round(name, rows, advantages, drops)
     if args.should_log:
         _warn_of_losses(prepared, args)
+        _warn_of_projection(prepared)
     return prepared
 
 
@@ -90,6 +96,18 @@ def _as_records(dataset: Any, name: str) -> Sequence[Record]:
     if isinstance(dataset, list) and all(isinstance(row, Record) for row in dataset):
         return dataset
     return records_from_rows(dataset, name)
+
+
+def _warn_of_projection(prepared: Round) -> None:
+    if (projection := prepared.advantages.projection) is None:
+        return
+    if not prepared.advantages.values.any():
+        logger.warning(f"{prepared.name}: these rows are already a martingale, so nothing will move.")
+    elif projection.is_bounded:
+        logger.warning(
+            f"{prepared.name}: the nearest martingale is out of these rows' reach, so this is a bounded "
+            f"step, {projection.step:.0%} of the way. Train another round, or take more samples a question."
+        )
 
 
 def _warn_of_losses(prepared: Round, args: MartingaleConfig) -> None:

@@ -19,6 +19,7 @@ from trl import SFTTrainer
 from trl.trainer import disable_dropout_in_model
 
 from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.rewards import PROJECTION
 from martingale_trl.training import checkpoints, models
 from martingale_trl.training.anchors import Anchors
 from martingale_trl.training.batches import MicroBatch, Schedule
@@ -140,6 +141,7 @@ class MartingaleTrainer(SFTTrainer):
             logprob_reduction=args.logprob_reduction,
             clip_epsilon=args.clip_epsilon,
             beta=args.beta,
+            projects=args.reward_mode == PROJECTION,
         )
         means = self._train_means if model.training else self._eval_means
         # Checked over all ranks, so that they stop together, and before the gradient reaches a weight.

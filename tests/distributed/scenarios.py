@@ -24,6 +24,13 @@ SCENARIOS = {
     "full": {"model": "untied"},
     "second-round": {"model": "adapter", "share_prompts": True, "max_grad_norm": 0.05},
     "full-tied-ref-model": {"model": "tied", "ref_model": "other", "ols_scope": "round"},
+    "projection": {
+        "model": "adapter",
+        "reward_mode": "projection",
+        "clip_epsilon": 0.0,
+        "ols_scope": "round",
+        "learning_rate": 0.005,
+    },
 }
 
 # Changes to a scenario, for runs named SCENARIO:TWIST

@@ -5,10 +5,21 @@ import statsmodels.api as sm
 import torch
 
 
+def projection_weights(p, d):
+    g = np.column_stack([d, d * (p - p.mean())])
+    tilt = np.zeros(2)
+    for _ in range(30):
+        w = np.exp(g @ tilt) / np.exp(g @ tilt).mean()
+        tilt -= np.linalg.solve(np.cov(g.T, aweights=w, ddof=0), w @ g / len(w))
+    return w
+
+
 def advantages(rows, reward_mode="martingale", **settings):
     p = np.array([row["prior"] for row in rows])
     q = np.array([row["posterior"] for row in rows])
     d = q - p
+    if reward_mode == "projection":
+        return (projection_weights(p, d) - 1) * settings.get("reward_scale", 1)
     a = -d * sm.OLS(d, sm.add_constant(p)).fit().predict()
     a -= settings.get("info_coef", 0) * np.clip(settings.get("info_eps", 0.02) - abs(d), 0, None)
     s = [row["stated_probability"] for row in rows] if settings.get("brier_source") == "stated" else q
@@ -45,12 +56,16 @@ def loss(policy, start, reference, tokenizer, rows, row_advantages, **settings):
             credited = [i for i in credited if texts[i].strip()]
         join = torch.sum if settings.get("logprob_reduction") == "sum" else torch.mean
 
-        if eps := settings.get("clip_epsilon"):
+        projects = settings.get("reward_mode") == "projection"
+        if projects:
+            r = torch.exp(logps - old_logps)
+            total = total - advantage * logps.sum() + (r - 1 - r.log()).sum()
+        elif eps := settings.get("clip_epsilon"):
             ratio = torch.exp(join(logps[credited]) - join(old_logps[credited]))
             total = total - min(ratio * advantage, ratio.clip(1 - eps, 1 + eps) * advantage)
         else:
             total = total - advantage * join(logps[credited])
         x = ref_logps - logps
         x = x[credited] if settings.get("kl_scope") == "credited" else x
-        total = total + settings.get("beta", 0.1) * (torch.exp(x) - 1 - x).mean()
+        total = total + settings.get("beta", 0 if projects else 0.1) * (torch.exp(x) - 1 - x).mean()
     return total / len(rows)

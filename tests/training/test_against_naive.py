@@ -84,6 +84,25 @@ def test_every_mode_and_mask(tmp_path, model_type, tied, mode, mask):
         assert_matches_naive(tmp_path, tiny_model(model_type, tied), adapter, **MODES[mode], **MASKS[mask])
 
 
+@pytest.mark.parametrize(
+    "option",
+    [{"beta": 0}, {"beta": 0.5, "temperature": 0.8}, {"beta": 0, "reward_scale": 0.5, "share_prompts": True}],
+    ids=["plain", "kl", "damped"],
+)
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("model_type", ["qwen3", "llama"])
+def test_the_projection(tmp_path, model_type, tied, option):
+    updates = [0.1, -0.1, 0.05, 0.0, -0.08, 0.12, -0.02, 0.04]
+    rows = [
+        row | {"posterior": row["prior"] + update, "question_id": str(number)}
+        for number, (row, update) in enumerate(zip(make_rows(prompts=3), updates, strict=True))
+    ]
+    plain = {"projection_degree": 1, "projection_guards": False, "projection_shrink": False}
+    for adapter in (lora(), None):
+        model = tiny_model(model_type, tied)
+        assert_matches_naive(tmp_path, model, adapter, rows, reward_mode="projection", **plain, **option)
+
+
 @pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("use_lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize(("model_type", "tied"), [("qwen3", False), ("llama", True)])

@@ -1,0 +1,169 @@
+"""Weights that turn a round's rows into the nearest martingale, in KL.
+
+Each row has moments g, whose mean is 0 in a martingale. The weights are w = exp(lambda . g), scaled to
+mean 1, with mean(w*g) = 0. That lambda minimises log mean exp(lambda . g).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy.optimize import minimize
+
+from martingale_trl.data.records import Record
+from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.regression import ROUND_OFF, Floats, Indices, fit_line
+from martingale_trl.stats.score import ZERO_UPDATE_BELOW
+
+# In a bounded step, a miss in a guard counts this many times a miss in the bias, each in its own sd.
+_GUARD_PRIORITY = 10.0
+_LOG_PENALTIES = (-20.0, 10.0)
+_SOLVED = 1e-5
+
+
+@dataclass(frozen=True)
+class Projection:
+    weights: Floats
+    effective_share: float
+    """The effective sample size, as a share of the rows."""
+    step: float
+    """The share of the rows' bias that the weights remove."""
+    is_bounded: bool
+    """No weights reach the target, or none that leave enough effective rows."""
+
+
+@dataclass(frozen=True)
+class Guards:
+    """Figures that the weights must keep, beside the priors' mean and spread. None is the rows' own."""
+
+    mean_abs_update: float | None = None
+    zero_update_share: float | None = None
+
+
+def project(
+    records: Sequence[Record], *, degree: int, guards: Guards | None, shrink: bool, min_effective_share: float
+) -> Projection:
+    questions = np.unique([record.question_id for record in records], return_inverse=True)[1]
+    pairs = [(row, *pair) for row, record in enumerate(records) for pair in pairwise(record.beliefs or ())]
+    row, prior, posterior = np.array(pairs, dtype=np.float64).T
+    row, update = row.astype(np.int64), posterior - prior
+    fit_line(prior, update)  # It refuses priors with no spread.
+
+    bias = _standardised(_sum_by(row, update[:, None] * _polynomials(prior, degree)))
+    if not bias.size:
+        raise MartingaleError("no belief moves, so there is no update to reweight. Check the read-out.")
+    moments = bias
+    if guards is not None:
+        guarded = _standardised(_guard_moments(row, prior, update, guards))
+        moments = np.hstack([bias, _GUARD_PRIORITY * guarded])
+    if np.abs(moments.mean(0)).max() < _SOLVED:
+        return Projection(np.ones(len(records)), 1.0, 0.0, is_bounded=False)
+    if shrink:
+        moments = moments - moments.mean(0) * _noise_share(moments, questions)
+
+    weights = _bounded_weights(moments, _groups(questions), min_effective_share)
+    if np.ptp(weights) < ROUND_OFF and np.abs(moments.mean(0)).max() > _SOLVED:
+        raise MartingaleError(
+            "the samples of each question all update alike, so no weights can remove their bias. "
+            "Sample at a higher temperature."
+        )
+    found, left = bias.mean(0), weights @ bias / len(weights)
+    return Projection(
+        weights,
+        effective_share=_effective_share(weights),
+        step=float(1 - left @ found / (found @ found)) if np.abs(found).max() > _SOLVED else 0.0,
+        is_bounded=bool(np.abs(weights @ moments).max() / len(weights) > _SOLVED),
+    )
+
+
+def _polynomials(prior: Floats, degree: int) -> Floats:
+    """1, p - mean p, and so on, each uncorrelated with those before it."""
+    degree = min(degree, len(np.unique(prior.round(6))) - 1)
+    return np.linalg.qr(np.vander(prior - prior.mean(), degree + 1, increasing=True))[0] * np.sqrt(len(prior))
+
+
+def _guard_moments(row: Indices, prior: Floats, update: Floats, guards: Guards) -> Floats:
+    """Each figure minus the value that it must keep."""
+    size = np.abs(update)
+    figures = (
+        (prior, None),
+        ((prior - prior.mean()) ** 2, None),
+        (size, guards.mean_abs_update),
+        (size < ZERO_UPDATE_BELOW - ROUND_OFF, guards.zero_update_share),
+    )
+    gaps = [values - (values.mean() if kept is None else kept) for values, kept in figures]
+    return _sum_by(row, np.column_stack(gaps))
+
+
+def _noise_share(moments: Floats, questions: Indices) -> Floats:
+    """1 / (1 + z²) for each moment's mean: the part of it that is left alone, as likely sampling noise."""
+    totals = _sum_by(questions, moments - moments.mean(0))
+    variance = (totals**2).sum(0) / len(moments) ** 2
+    return variance / np.maximum(variance + moments.mean(0) ** 2, np.finfo(float).tiny)
+
+
+def _groups(questions: Indices) -> Indices:
+    """Weights have mean 1 in each question, since a policy cannot choose which questions it is asked.
+
+    Weight moved between questions would teach nothing, and the step would fall short. Questions with one
+    sample leave no other way, and form one group.
+    """
+    is_alone = np.bincount(questions)[questions] == 1
+    return np.unique(np.where(is_alone, -1, questions), return_inverse=True)[1]
+
+
+def _bounded_weights(moments: Floats, groups: Indices, min_effective_share: float) -> Floats:
+    """The solution, or else the one with the least penalty on lambda that keeps enough effective rows."""
+    low, high = _LOG_PENALTIES
+    weights = _tilt(moments, groups, np.exp(low))
+    if _effective_share(weights) >= min_effective_share:
+        return weights
+    while high - low > 1e-3:
+        middle = (low + high) / 2
+        if _effective_share(_tilt(moments, groups, np.exp(middle))) >= min_effective_share:
+            high = middle
+        else:
+            low = middle
+    return _tilt(moments, groups, np.exp(high))
+
+
+def _tilt(moments: Floats, groups: Indices, penalty: float) -> Floats:
+    """The weights at the minimum of log mean exp(lambda . g) + penalty * |lambda|² / 2, group by group."""
+    sizes, count = np.bincount(groups), len(groups)
+
+    def weights_and_log_mean(tilt: Floats) -> tuple[Floats, float]:
+        exponents = moments @ tilt
+        peaks = np.full(len(sizes), -np.inf)
+        np.maximum.at(peaks, groups, exponents)
+        raised = np.exp(exponents - peaks[groups])
+        means = np.bincount(groups, raised) / sizes
+        return raised / means[groups], float(sizes @ (peaks + np.log(means)) / count)
+
+    def value_and_gradient(tilt: Floats) -> tuple[float, Floats]:
+        weights, log_mean = weights_and_log_mean(tilt)
+        return log_mean + penalty * float(tilt @ tilt) / 2, weights @ moments / count + penalty * tilt
+
+    def hessian(tilt: Floats) -> Floats:
+        weights = weights_and_log_mean(tilt)[0][:, None]
+        centred = moments - (_sum_by(groups, weights * moments) / sizes[:, None])[groups]
+        return centred.T @ (weights * centred) / count + penalty * np.eye(len(tilt))
+
+    start, options = np.zeros(moments.shape[1]), {"gtol": 1e-9, "maxiter": 60}
+    best = minimize(value_and_gradient, start, jac=True, hess=hessian, method="trust-exact", options=options)
+    return weights_and_log_mean(best.x)[0]
+
+
+def _effective_share(weights: Floats) -> float:
+    return float(1 / np.mean(weights**2))
+
+
+def _sum_by(index: Indices, values: Floats) -> Floats:
+    return np.column_stack([np.bincount(index, column) for column in values.T])
+
+
+def _standardised(moments: Floats) -> Floats:
+    """Each in units of its sd, or of its size if it has none. One that is 0 on every row is left out."""
+    spread = moments.std(0)
+    unit = np.where(spread > ROUND_OFF, spread, np.abs(moments).max(0))
+    return moments[:, unit > ROUND_OFF] / unit[unit > ROUND_OFF]
