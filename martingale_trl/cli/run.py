@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    warn_once_of_statistics()
     config = read_config(args.config, RunConfig, args.overrides)
     prepared = prepare(config)
     if args.dry_run:
@@ -35,6 +36,20 @@ def run(args: Namespace) -> None:
     show(args, run_table(config.folder), result)
     if config.hub:
         logger.info(f"Pushed to {push_run(config, config.hub)}")
+
+
+def warn_once_of_statistics() -> None:
+    """Each comparison of the same questions would repeat their warnings."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_seen = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not (was_seen and record.name.startswith("martingale_trl.stats."))
+
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.StreamHandler:
+            handler.addFilter(is_new)
 
 
 def show_dry_run(args: Namespace, plan: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    run_command.warn_once_of_statistics()
     sweep = read_sweep(args.config, args.overrides)
     if args.dry_run:
         return run_command.show_dry_run(args, dry_run(list(prepare_sweep(sweep).values())))

@@ -66,6 +66,7 @@ class Child:
                         listening.append(self._admit(job))
         except BaseException:
             self.stop(at_once=True)
+            print(file=sys.stderr)  # Its progress bar may have left a line open.
             raise
         return min(results, key=lambda result: result[0])[2]
 

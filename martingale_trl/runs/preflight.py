@@ -99,8 +99,11 @@ def check_in_child(prepared: Prepared, child: Child) -> RewardSettings:
     if config.samples_anything:
         child.call(f"{__name__}:check_backends", config, prepared.model, prepared.adapter)
     questions = prepared.questions("train")
-    rows = [Record(q.id, q.id, outcome=q.outcome, stated_probability=0.5) for q in questions]
-    for source, records in (("training question", rows), ("stored rollout", prepared.stored_rollouts)):
+    rows = [
+        Record(q.id, q.id, beliefs=[0.5, 0.5], outcome=q.outcome, stated_probability=0.5) for q in questions
+    ]
+    stored = [record for record in prepared.stored_rollouts or () if record.drop_cause is None]
+    for source, records in (("training question", rows), ("stored rollout", stored)):
         if records and all(missing_input(record, reward) for record in records):
             raise MartingaleError(
                 f"every {source} has {missing_input(records[0], reward)}, which reward_mode "

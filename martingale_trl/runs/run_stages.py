@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.data.jsonl_writer import to_json
 from martingale_trl.data.questions import write_questions
 from martingale_trl.data.record_files import read_records, write_records
 from martingale_trl.data.records import Question, Record
@@ -66,7 +65,8 @@ class RunStages:
             return split.to_dict() | {"sha256": {n: file_hash(draft / f"{n}.jsonl") for n in split.parts}}
 
         contents = {f"{name} questions": _hash(part) for name, part in split.parts.items()}
-        self._stage(self._folder.questions, {"questions": split.rule, **contents}, write)
+        rule = {name: value for name, value in asdict(settings).items() if name.endswith(("_share", "_from"))}
+        self._stage(self._folder.questions, {"questions": rule, **contents}, write)
 
     def evaluation(self, round_number: int, part: str) -> Path:
         """Of the policy after that round, on the `validation` or `test` questions."""
@@ -257,7 +257,7 @@ def _weight_hashes(model: str, adapter: str | None) -> dict[str, str | None]:
 
 
 def _hash(rows: list[Question] | list[Record]) -> str:
-    return f"{len(rows)} with hash {fingerprint([fingerprint(to_json(asdict(row))) for row in rows])[:16]}"
+    return f"{len(rows)} with hash {fingerprint([fingerprint(repr(row)) for row in rows])[:16]}"
 
 
 def _without_speed(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import use_one_gpu
 from martingale_trl.runs.folder import TrainingFolder, read_json, write_json
 from martingale_trl.runs.training_settings import TrainingJob
-from martingale_trl.runs.usage import process_usage
+from martingale_trl.runs.usage import cached_revision, process_usage
 from martingale_trl.stats.rewards import RewardSettings
 from martingale_trl.training.batches import Schedule
 from martingale_trl.training.checkpoints import last_complete_checkpoint
@@ -80,7 +80,7 @@ def train(job: TrainingJob, draft: Path) -> dict[str, Any]:
         for name in ("peak_memory_bytes", "peak_gpu_memory_bytes")
     }
     facts["logprob_gap"] = read_json(folder.logprob_gap) if folder.logprob_gap.exists() else None
-    facts["model_revision"] = getattr(trainer.model.config, "_commit_hash", None)
+    facts["model_revision"] = cached_revision(trainer.model.config.name_or_path)
     facts |= {"processes": args.world_size, "kl_reference_model": model.ref_model_name_or_path}
     facts["zero_stage"] = args.deepspeed_plugin and args.deepspeed_plugin.zero_stage
     trainer.accelerator.end_training()

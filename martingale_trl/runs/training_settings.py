@@ -36,6 +36,7 @@ _SPEED_ONLY = (
     "log_level",
     "logging_",
     "save_",
+    "use_cpu",
     "vocab_chunk_size",
 )
 

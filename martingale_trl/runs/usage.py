@@ -5,7 +5,10 @@ import resource
 import sys
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
 
 from martingale_trl import __version__
 
@@ -20,6 +23,12 @@ _PACKAGES = (
     "trl",
     "vllm",
 )
+
+
+def cached_revision(model: str) -> str | None:
+    """The commit of a Hub model that has just been loaded. None for a folder."""
+    config = None if Path(model).is_dir() else try_to_load_from_cache(model, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else None
 
 
 def process_usage() -> dict[str, Any]:

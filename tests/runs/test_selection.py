@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import pytest
+
+from martingale_trl.runs.run_config import StopSettings
+from martingale_trl.runs.selection import choose_round, reason_to_stop
+from martingale_trl.stats.compare import compare_records
+from tests.beliefs import simulated_run
+
+SLOPES = {"worse": 0.6, "better": 0.2, "flat": 0.0}
+
+
+@pytest.fixture(scope="module")
+def rounds():
+    start = simulated_run(0.4, seed=0, questions=300)
+    runs = {name: simulated_run(slope, seed=0, questions=300) for name, slope in SLOPES.items()}
+    runs["frozen"] = [replace(record, beliefs=[record.beliefs[0]] * 2) for record in start]
+    runs["mute"] = [replace(record, beliefs=None, error="empty trace") for record in start]
+    return {name: compare_records(start, run) for name, run in runs.items()}
+
+
+@pytest.mark.parametrize(
+    ("names", "select_by", "chosen"),
+    [
+        ("better flat worse", "abs_slope", 2),
+        ("frozen better mute", "abs_slope", 2),
+        ("better better", "abs_slope", 1),
+        ("frozen worse", "abs_slope", None),
+        ("frozen", "brier_posterior", None),
+        ("better worse", "last", 2),
+    ],
+)
+def test_the_best_honest_round_is_chosen(rounds, names, select_by, chosen):
+    assert (rounds["frozen"].verdict, rounds["frozen"].after.slope) == ("gamed", 0)
+    assert choose_round([rounds[name] for name in names.split()], select_by).round_number == chosen
+
+
+@pytest.mark.parametrize(
+    ("names", "rule", "stops"),
+    [
+        ("worse frozen flat", {}, False),
+        ("mute", {}, True),
+        ("better worse", {"patience": 2}, False),
+        ("better worse frozen", {"patience": 2}, True),
+        ("frozen", {"when_gamed": True}, True),
+        ("frozen", {"when_unbiased": True}, False),
+        ("better", {"when_unbiased": True}, False),
+        ("flat", {"when_unbiased": True}, True),
+    ],
+)
+def test_stop_rules(rounds, names, rule, stops):
+    so_far = [rounds[name] for name in names.split()]
+    assert bool(reason_to_stop(so_far, "abs_slope", StopSettings(**rule))) == stops
