@@ -106,8 +106,11 @@ class MartingaleEvalCallback(TrainerCallback):
     ) -> None:
         self._check_setup(args)
         self._evaluated_step, self._failure = state.global_step, None
-        # A resumed run has step 0 in its history already.
-        if self._eval_on_start and not state.global_step:
+        step = state.global_step
+        is_due = (step % self._eval_steps == 0 or step >= state.max_steps) if step else self._eval_on_start
+        # A resumed run has its step's evaluation already, unless that is what failed.
+        runtime = f"eval_{self._name}/runtime"
+        if is_due and not any(runtime in entry and entry["step"] == step for entry in state.log_history):
             self._evaluate(state, control)
 
     def on_step_end(

@@ -130,7 +130,7 @@ class _BeliefReward(ABC):
 
 @dataclass(kw_only=True)
 class MartingaleReward(_BeliefReward):
-    """`-d*m - info_coef * max(0, info_eps - |d|)`, for `reward_funcs=`.
+    """`-(d - m)*m - info_coef * max(0, info_eps - |d|)`, for `reward_funcs=`.
 
     `d` is the completion's last stated probability less its first, `p`. `m = a + b*p` is the update that
     earlier batches predict. The batch itself is left out of the fit, which would reward not updating.
@@ -138,11 +138,14 @@ class MartingaleReward(_BeliefReward):
     Args:
         window_size: How many of the latest training completions are fitted, over all ranks.
         min_questions: With fewer distinct prompts readable in the window, `m` is 0.
+        residual: False gives `MartingaleTrainer`'s `-d*m`. Its mean at a prior is `-m²`, so it also
+            rewards moving the prior to where `m` is 0, which narrows the priors.
         info_coef: Weight of the penalty on updates smaller than `info_eps`.
         info_eps: The smallest update that counts as an update.
     """
 
     min_questions: int = 16
+    residual: bool = True
     info_coef: float = 0.0
     info_eps: float = 0.02
 
@@ -191,7 +194,8 @@ class MartingaleReward(_BeliefReward):
     def _reward(self, line: Line, prior: float, posterior: float) -> float:
         update = posterior - prior
         predicted = line.intercept + line.slope * prior
-        return -update * predicted - self.info_coef * max(0.0, self.info_eps - abs(update))
+        bias = (update - predicted if self.residual else update) * predicted
+        return -bias - self.info_coef * max(0.0, self.info_eps - abs(update))
 
 
 @dataclass(kw_only=True)
@@ -240,7 +244,7 @@ def _may_be_teaching(reward: object, call: RewardCall) -> bool:
 
 
 def _largest_bias(line: Line) -> float:
-    """The most that `d*m` can be. That is at a posterior of 0 or 1, where it is a parabola in the prior."""
+    """The most that `d*m`, and so `(d - m)*m`, can be: at a posterior of 0 or 1, a parabola in the prior."""
     largest = 0.0
     for posterior in (0.0, 1.0):
         vertex = (posterior - line.intercept / line.slope) / 2 if line.slope else 0.0

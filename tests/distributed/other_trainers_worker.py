@@ -1,9 +1,9 @@
-"""One of two CPU ranks, for the reward functions and the callback. Usage: THIS_FILE MODEL OUTPUT"""
+"""One of two CPU ranks, for the reward functions and the callback. Usage: THIS_FILE OUTPUT LAUNCH-RUN..."""
 
 import json
 import os
 import sys
-from importlib.util import find_spec
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -66,44 +66,47 @@ def evaluated(kind, model, folder, evaluation, **settings):
     }
 
 
-def run_all(launch, model, output, **settings):
-    def run(name, job, kind, *args, **changes):
+def run(name, output, **settings):
+    launch, _, job = name.partition("-")
+    kind, _, twist = job.partition("-")
+    model, folder = str(output / "model"), output / name
+    evaluations = {
+        "plain": None,
+        "evaluated": {},
+        "adapter": {"policy": {"backend": "transformers", "backend_options": {"dtype": "float32"}}},
+        # Rank 1 has nothing to sample, and rank 0 alone loads the judge.
+        "one-question": {
+            "questions": QUESTIONS[:1],
+            "readout": "judge",
+            "judge": {"model": model},
+            "judge_max_new_tokens": 4,
+        },
+        "wrong-base": {"policy": {"model": str(output / "other")}},
+    }
+    if twist in evaluations:
+        return evaluated(kind, model, folder, evaluations[twist], **settings)
+    if twist == "resumed":
+        return rewarded(kind, model, folder, str(output / f"{launch}-{kind}" / "checkpoint-2"), **settings)
+    if twist == "bad-outcome":  # in rank 1's share of the batch
+        rows = prompts(4).map(lambda _, row: {"outcome": 7 if row == 3 else 1}, with_indices=True)
+        return rewarded(kind, model, folder, rows=rows, shuffle_dataset=False, **settings)
+    return rewarded(kind, model, folder, save_strategy="steps", save_steps=2, **settings)
+
+
+def main(output, *names):
+    for name in sorted(names):  # DDP comes before ZeRO-3, and a run before its resumption.
+        settings = {}
+        if name.startswith("zero3"):
+            settings = {"use_cpu": False, "deepspeed": deepcopy(ZERO3)}
+            AcceleratorState._reset_state(reset_partial_state=True)
+            # Accelerate offers DeepSpeed no CPU backend of its own.
+            PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
         try:
-            report = job(
-                kind, model, output / f"{launch}-{name}", *args, **json.loads(json.dumps(settings)) | changes
-            )
+            report = run(name, Path(output), **settings)
         except MartingaleError as error:
             report = {"error": str(error)}
-        (output / f"{launch}-{name}.rank{os.environ['RANK']}.json").write_text(json.dumps(report))
+        (Path(output) / f"{name}.rank{os.environ['RANK']}.json").write_text(json.dumps(report))
         torch.distributed.barrier()
-
-    run("grpo", rewarded, "grpo", save_strategy="steps", save_steps=2)
-    run("resumed", rewarded, "grpo", str(output / f"{launch}-grpo" / "checkpoint-2"))
-    run("rloo", rewarded, "rloo")
-    for kind in ("sft", "packed", "grpo"):
-        run(f"{kind}-plain", evaluated, kind, None)
-        run(f"{kind}-evaluated", evaluated, kind, {})
-    run(
-        "sft-adapter",
-        evaluated,
-        "sft",
-        {"policy": {"backend": "transformers", "backend_options": {"dtype": "float32"}}},
-    )
-    judge = {"readout": "judge", "judge": {"model": model}, "judge_max_new_tokens": 4}
-    run("sft-one-question", evaluated, "sft", {"questions": QUESTIONS[:1], **judge})
-    # Only rank 0 loads the adapter, and finds that it does not fit this model.
-    run("wrong-base", evaluated, "sft", {"policy": {"model": str(output / "other")}})
-    rows = prompts(4).map(lambda _, row: {"outcome": 7 if row == 3 else 1}, with_indices=True)
-    run("bad-outcome", rewarded, "grpo", rows=rows, shuffle_dataset=False)
-
-
-def main(model, output):
-    run_all("ddp", model, Path(output))
-    if find_spec("deepspeed"):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        # Accelerate offers DeepSpeed no CPU backend of its own.
-        PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_CPU)
-        run_all("zero3", model, Path(output), use_cpu=False, deepspeed=ZERO3)
     torch.distributed.destroy_process_group()
 
 

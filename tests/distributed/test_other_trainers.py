@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,11 +22,35 @@ from tests.training.helpers import largest_gap
 ROOT = Path(__file__).parents[2]
 
 
+def runs(usual, extended):
+    """The test's `run` parameter: LAUNCH-TRAINER[-TWIST], as the worker reads it."""
+    needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="no DeepSpeed")
+    return pytest.mark.parametrize(
+        "run",
+        [
+            pytest.param(
+                run, marks=[pytest.mark.extended] * (run in extended) + [needs_deepspeed] * ("zero3" in run)
+            )
+            for run in (*usual, *extended)
+        ],
+    )
+
+
+def baseline_of(run):
+    launch, kind, *twist = run.split("-", 2)
+    return f"{launch}-{kind}" if twist in ([], ["resumed"], ["bad-outcome"]) else f"{launch}-{kind}-plain"
+
+
 @pytest.fixture(scope="module")
-def output(tmp_path_factory):
-    """One pair of processes does all the runs, as starting costs more than they do."""
+def output(request, tmp_path_factory):
+    """One pair of processes does all the selected tests' runs, as starting costs more than they do."""
+    tests = [item for item in request.session.items if item.path == request.path]
+    names = {
+        test.callspec.params["run"] for test in tests if find_spec("deepspeed") or "zero3" not in test.name
+    }
+    names |= set(map(baseline_of, names))
     output = tmp_path_factory.mktemp("ranks")
-    model = save_forecaster(output / "model")
+    save_forecaster(output / "model")
     save_tiny_model(output / "other", hidden_size=16)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -38,7 +63,7 @@ def output(tmp_path_factory):
     env |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     env |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"  # DeepSpeed runs ninja
-    command = [sys.executable, "-m", "tests.distributed.other_trainers_worker", model, output]
+    command = [sys.executable, "-m", "tests.distributed.other_trainers_worker", output, *names]
     with ExitStack() as stack:
         ranks = []
         for rank in "01":
@@ -49,21 +74,17 @@ def output(tmp_path_factory):
     return output
 
 
-@pytest.fixture(params=["ddp", "zero3"])
-def launch(request):
-    if request.param == "zero3":
-        pytest.importorskip("deepspeed")
-    return request.param
+def reports(output, run):
+    return [json.loads((output / f"{run}.rank{rank}.json").read_text()) for rank in "01"]
 
 
-@pytest.fixture
-def reports(output, launch):
-    return lambda run: [json.loads((output / f"{launch}-{run}.rank{rank}.json").read_text()) for rank in "01"]
+def saved_weights(folder):
+    return {name: weight for file in folder.glob("*.safetensors") for name, weight in load_file(file).items()}
 
 
-@pytest.mark.parametrize("kind", ["grpo", "rloo"])
-def test_rewards_come_from_one_fit_on_both_ranks_completions(reports, kind):
-    first, second = reports(kind)
+@runs(["ddp-grpo", "ddp-rloo"], extended=["zero3-grpo", "zero3-rloo"])
+def test_rewards_come_from_one_fit_on_both_ranks_completions(output, run):
+    first, second = reports(output, run)
     batches = [
         ours | {name: ours[name] + theirs[name] for name in ("stated", "outcome")}
         for ours, theirs in zip(first["batches"], second["batches"], strict=True)
@@ -73,49 +94,51 @@ def test_rewards_come_from_one_fit_on_both_ranks_completions(reports, kind):
     assert logged(first["log"], "martingale/slope")[4] == pytest.approx(slope, abs=1e-6)
 
 
-def test_both_ranks_resume_with_the_window(reports):
-    for resumed, unbroken in zip(reports("resumed"), reports("grpo"), strict=True):
+@runs(["ddp-grpo-resumed"], extended=["zero3-grpo-resumed"])
+def test_both_ranks_resume_with_the_window(output, run):
+    for resumed, unbroken in zip(reports(output, run), reports(output, baseline_of(run)), strict=True):
         assert json.dumps(resumed["batches"]) == json.dumps(unbroken["batches"][2:])  # NaN equals itself here
 
 
-@pytest.mark.parametrize(
-    "run", ["sft-evaluated", "sft-adapter", "sft-one-question", "packed-evaluated", "grpo-evaluated"]
+SAMPLED = {
+    "usual": ["ddp-sft-evaluated", "zero3-packed-evaluated", "zero3-sft-adapter"],
+    "extended": ["ddp-packed-evaluated", "ddp-sft-adapter", "zero3-sft-evaluated"],
+}
+
+
+@runs(
+    [*SAMPLED["usual"], "ddp-sft-one-question"],
+    extended=[*SAMPLED["extended"], "zero3-sft-one-question", "ddp-grpo-evaluated", "zero3-grpo-evaluated"],
 )
-def test_evaluation_changes_no_weight_and_leaves_the_model_sharded(output, launch, reports, run):
-    plain = f"{run.partition('-')[0]}-plain"
-    ours, expected = (
-        {
-            k: v
-            for file in (output / f"{launch}-{name}").glob("*.safetensors")
-            for k, v in load_file(file).items()
-        }
-        for name in (run, plain)
-    )
-    assert largest_gap(ours, expected) == 0
-    for report, without in zip(reports(run), reports(plain), strict=True):
+def test_evaluation_changes_no_weight_and_leaves_the_model_sharded(output, run):
+    plain, is_zero3 = baseline_of(run), run.startswith("zero3")
+    assert largest_gap(saved_weights(output / run), saved_weights(output / plain)) == 0
+    for report, without in zip(reports(output, run), reports(output, plain), strict=True):
         assert list(logged(report["log"], "eval_on_policy/dropped_share")) == [0, 2, 4]
         assert logged(report["log"], "grad_norm") == logged(without["log"], "grad_norm")
         assert min(logged(report["log"], "grad_norm").values()) > 0
-        assert report["wrapper"] == {"ddp": "DistributedDataParallel", "zero3": "DeepSpeedEngine"}[launch]
-        assert max(report["held"]) == pytest.approx(0.5 if launch == "zero3" else 1, abs=0.02)
+        assert report["wrapper"] == ("DeepSpeedEngine" if is_zero3 else "DistributedDataParallel")
+        assert max(report["held"]) == pytest.approx(0.5 if is_zero3 else 1, abs=0.02)
 
 
-@pytest.mark.parametrize("run", ["sft-evaluated", "sft-adapter", "packed-evaluated"])
-def test_two_ranks_sample_what_one_process_does_from_the_saved_model(output, launch, reports, run, tmp_path):
-    folder = output / f"{launch}-{run}"
-    model, adapter = (output / "model", folder) if run.startswith("sft") else (folder, None)
+@runs(**SAMPLED)
+def test_two_ranks_sample_what_one_process_does_from_the_saved_model(output, run, tmp_path):
+    folder = output / run
+    model, adapter = (output / "model", folder) if "sft" in run else (folder, None)
     expected = sampled_afresh(model, tmp_path / "afresh.jsonl", adapter)
     first, last = (read_records(folder / "kept" / f"step-{step}.jsonl") for step in (0, 4))
     assert [(r.id, r.beliefs) for r in last] == [(r.id, r.beliefs) for r in expected]
     assert logprobs(last) == pytest.approx(logprobs(expected), abs=1e-5)
     assert logprobs(last).sum() != pytest.approx(logprobs(first).sum(), abs=1e-3)
     slope, _ = line_through([record.beliefs or () for record in expected])
-    for report in reports(run):
+    for report in reports(output, run):
         assert logged(report["log"], "eval_on_policy/slope")[4] == pytest.approx(slope)
 
 
-@pytest.mark.parametrize(
-    ("run", "error"), [("wrong-base", "does not load"), ("bad-outcome", "not an outcome")]
+@runs(
+    ["ddp-sft-wrong-base", "ddp-grpo-bad-outcome"],
+    extended=["zero3-sft-wrong-base", "zero3-grpo-bad-outcome"],
 )
-def test_a_fault_on_one_rank_stops_both(reports, run, error):
-    assert [error in report["error"] for report in reports(run)] == [True, True]
+def test_a_fault_on_one_rank_stops_both(output, run):
+    error = "does not load" if "wrong-base" in run else "not an outcome"
+    assert [error in report["error"] for report in reports(output, run)] == [True, True]

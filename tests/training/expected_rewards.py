@@ -23,9 +23,8 @@ def check_rewards(batches, window_size):
             (readable if len(numbers) == 2 else unreadable).append(martingale)
             if len(numbers) == 2:
                 prior, posterior = numbers
-                assert martingale == pytest.approx(
-                    (prior - posterior) * (intercept + slope * prior), abs=1e-7
-                )
+                predicted = intercept + slope * prior
+                assert martingale == pytest.approx((prior + predicted - posterior) * predicted, abs=1e-7)
             expected = math.nan if outcome is None else -((outcome - numbers[-1]) ** 2)
             assert brier == pytest.approx(expected, abs=1e-6, nan_ok=True)
         assert max(unreadable, default=-1) < min(readable)

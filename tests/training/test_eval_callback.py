@@ -223,7 +223,14 @@ def test_a_failure_saves_a_checkpoint_from_which_the_run_goes_on(tmp_path, serve
     server.respond = judge_by_last_digit
     resumed = trainer()
     resumed.train(True)
-    assert [entry["step"] for entry in resumed.state.log_history if SLOPE in entry] == [0, 4]
+    assert [entry["step"] for entry in resumed.state.log_history if SLOPE in entry] == [0, 2, 4]
+
+
+def test_a_resumed_run_repeats_no_evaluation(tmp_path):
+    evaluating(sft_trainer(tmp_path, max_steps=2, save_strategy="steps")).train()
+    resumed = evaluating(sft_trainer(tmp_path))
+    resumed.train(True)
+    assert [entry["step"] for entry in resumed.state.log_history if SLOPE in entry] == [0, 2, 4]
 
 
 def test_weights_that_diverged_are_not_saved(tmp_path):

@@ -91,20 +91,19 @@ def test_training_lowers_a_planted_slope(tmp_path, kind):
     trainer = rl_trainer(
         kind,
         tmp_path,
-        MartingaleReward(window_size=128, min_questions=8),
+        MartingaleReward(window_size=256, min_questions=8),
         rows=prompts(chat=False),
         per_device_train_batch_size=64,
         num_generations=8,
-        max_steps=20,
+        max_steps=30,
         optim="adamw_torch",
-        learning_rate=1e-3,
+        learning_rate=5e-4,
         lr_scheduler_type="linear",
         activation_checkpointing=False,
     )
     before = exact_figures(trainer)
     trainer.train()
     after = exact_figures(trainer)
-    print(before, after)
     assert before["slope"] > 0.15
     assert abs(after["slope"]) < before["slope"] / 2
     assert after["prior_sd"] > 0.8 * before["prior_sd"]
@@ -153,12 +152,14 @@ def traces(priors, posteriors):
 
 def test_the_worked_example(call):
     batch = traces([0.2, 0.4, 0.5, 0.7, 0.9], [0.1, 0.45, 0.5, 0.85, 0.95])
-    reward = MartingaleReward(min_questions=5)
+    reward = MartingaleReward(min_questions=5, residual=False)
     assert call(reward, batch, fresh=True) == [0] * 5
     expected = np.array([-0.005034, 0.000154, 0, -0.010171, -0.005753])
     assert call(reward, batch) == pytest.approx(expected, abs=1e-6)
-    informed = call(MartingaleReward(min_questions=5, info_coef=1), batch)
+    informed = call(MartingaleReward(min_questions=5, residual=False, info_coef=1), batch)
     assert informed == pytest.approx(expected - [0, 0, 0.02, 0, 0], abs=1e-6)
+    predicted = -0.097603 + 0.236301 * np.array([0.2, 0.4, 0.5, 0.7, 0.9])
+    assert call(MartingaleReward(min_questions=5), batch) == pytest.approx(expected + predicted**2, abs=1e-6)
     assert call(MartingaleReward(min_questions=6), batch) == [0] * 5
     brier = call(BrierReward(), batch, outcome=[0, 1, 0, 1, 1])
     assert brier == pytest.approx([-0.01, -0.3025, -0.25, -0.0225, -0.0025])
@@ -168,11 +169,11 @@ CHANCE = st.integers(0, 100).map(lambda percent: percent / 100)
 
 
 @settings(max_examples=25)
-@given(st.lists(st.tuples(CHANCE, CHANCE), min_size=2, max_size=6), st.sampled_from([0, 5]))
-def test_no_readable_completion_scores_as_low_as_an_unreadable_one(call, earlier, info_coef):
+@given(st.lists(st.tuples(CHANCE, CHANCE), min_size=2, max_size=6), st.sampled_from([0, 5]), st.booleans())
+def test_no_readable_completion_scores_as_low_as_an_unreadable_one(call, earlier, info_coef, residual):
     grid = np.mgrid[0:1:11j, 0:1:3j].reshape(2, -1)
     batch = [*traces(*grid), "I cannot say.", ""]
-    for reward in (MartingaleReward(min_questions=2, info_coef=info_coef), BrierReward()):
+    for reward in (MartingaleReward(min_questions=2, info_coef=info_coef, residual=residual), BrierReward()):
         call(reward, traces(*zip(*earlier, strict=True)), fresh=True, outcome=[1] * len(earlier))
         rewards = call(reward, batch, outcome=[1] * len(batch))
         assert max(np.float32(rewards[-2:])) < min(np.float32(rewards[:-2]))
@@ -202,7 +203,7 @@ def test_a_policy_that_turns_unreadable_loses_its_slope_and_its_fit(call):
 
 
 def test_thinking_counts_and_a_tools_numbers_do_not(call):
-    reward = MartingaleReward(min_questions=2)
+    reward = MartingaleReward(min_questions=2, residual=False)
     call(reward, traces([0.2, 0.8], [0.1, 0.9]), fresh=True)
     rewards = call(
         reward,
