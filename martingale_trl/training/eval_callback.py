@@ -195,10 +195,9 @@ def _as_questions(questions: Source | Dataset | Sequence[Question], split: str |
                 return read_questions(folder, split=split)
             except MartingaleError as error:
                 raise MartingaleError(str(error).replace(folder, "questions")) from None
-    if not (
-        isinstance(questions, Sequence) and questions and all(isinstance(q, Question) for q in questions)
-    ):
+    listed: list[Any] = list(questions) if isinstance(questions, Sequence) else []
+    if not (listed and all(isinstance(question, Question) for question in listed)):
         raise MartingaleError("questions must be a file, a folder, a Hub data set or a Dataset with rows")
-    if len({question.id for question in questions}) < len(questions):
+    if len({question.id for question in listed}) < len(listed):
         raise MartingaleError("two questions have the same id: give each its own")
-    return list(questions)
+    return listed
