@@ -45,7 +45,8 @@ class Child:
 
     def call(self, function: str, *args: Any) -> Any:
         """The function's result. Under `accelerate launch` every rank calls it, and this is rank 0's."""
-        job, results = (function, args), []
+        job = function, args
+        results: list[tuple[int, int, Any]] = []  # rank, number of ranks, result
         try:
             for rank in self._ranks:
                 with suppress(OSError):  # A child that has died is reported below.

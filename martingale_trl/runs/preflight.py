@@ -48,7 +48,9 @@ class Prepared:
 
     def curriculum(self, start: list[Record]) -> Curriculum | None:
         config = self.config
-        return config.curriculum and Curriculum(
+        if config.curriculum is None:
+            return None
+        return Curriculum(
             config.curriculum,
             self.questions("train"),
             start,
@@ -67,9 +69,11 @@ def prepare(config: RunConfig) -> Prepared:
     if config.accelerate_config is not None:
         check_accelerate_config(config.accelerate_config)
     stand_in: Any = object()  # The read-out is only asked what it needs of a prompt.
-    readout = build_readout(config.readout, ReaderModels(config.judge and stand_in, stand_in))
+    readout = build_readout(config.readout, ReaderModels(stand_in if config.judge else None, stand_in))
     template = choose_template(**asdict(config.prompt), states_prior=readout.needs_stated_prior)
-    split = config.questions and split_questions(config.questions, needs_held_out=not config.train_only)
+    split = (
+        split_questions(config.questions, needs_held_out=not config.train_only) if config.questions else None
+    )
     for part in split.parts.values() if split else ():
         for question in part:
             template.messages(question)

@@ -101,7 +101,7 @@ class _Run:
             )
 
     def _train(self, number: int) -> dict[str, Any]:
-        plan = self.curriculum and self.curriculum.plan(number)
+        plan = self.curriculum.plan(number) if self.curriculum else None
         if plan is None:
             most, samples = self._config.rollouts.counts(number)
             seed = self._stages.rollout_settings(number).seed

@@ -195,7 +195,9 @@ class RunConfig:
 
     def rollout_settings(self, round_number: int, seed: int | None = None) -> SamplingSettings:
         """At top-p 1, the distribution that the loss scores, and with fresh luck in every round."""
-        own = {} if self.rollouts.temperature is None else {"temperature": self.rollouts.temperature}
+        own: dict[str, Any] = (
+            {} if self.rollouts.temperature is None else {"temperature": self.rollouts.temperature}
+        )
         luck = fingerprint(["rollouts", self.seed if seed is None else seed, round_number])
         return SamplingSettings(**asdict(self.sampling) | own, top_p=1.0, seed=int(luck[:7], 16))
 

@@ -43,7 +43,7 @@ class SamplingJob:
 def sample(job: SamplingJob, folder: Path, calls: Path) -> dict[str, Any]:
     """Write the records to `folder`, also if none is readable. Answers are logged in `calls`."""
     policy = _Counted(load_backend(job.policy), ignored=("base_url",))  # A server may come back elsewhere.
-    judge = job.judge and _Counted(load_backend(job.judge))
+    judge = _Counted(load_backend(job.judge)) if job.judge else None
     output = calls / RECORDS
     output.unlink(missing_ok=True)
     try:

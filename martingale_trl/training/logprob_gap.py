@@ -111,7 +111,8 @@ def judge_gaps(own: Floats, rivals: Mapping[str, Floats], tokens: int) -> Logpro
 def _plain_lora_weights(model: PeftModel, folder: str) -> dict[nn.Module, Tensor] | None:
     """By the layer that each belongs in. None for an adapter with anything but linear LoRA factors."""
     file = Path(folder) / "adapter_model.safetensors"
-    modules, weights = dict(model.named_modules()), {}
+    modules = dict(model.named_modules())
+    weights: dict[nn.Module, Tensor] = {}
     for key, weight in (load_file(file) if file.is_file() else {}).items():
         layer = modules.get(f"{key.removesuffix('.weight')}.{model.active_adapter}")
         if not key.endswith((".lora_A.weight", ".lora_B.weight")) or not isinstance(layer, nn.Linear):

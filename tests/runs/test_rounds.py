@@ -161,6 +161,12 @@ def test_full_fine_tuning_keeps_the_first_model_as_its_reference(settings, tmp_p
     assert read_json(tmp_path / "run/round-2/training/logprob_gap.json")["gap"] < 1e-5
 
 
+def test_the_projection_runs_with_its_own_defaults(settings, tmp_path, calls):
+    reward = {"reward_mode": "projection", "scale_rewards": "none", "answer_credit_tokens": None}
+    result = run(tmp_path / "run", settings, rounds=1, training=reward)
+    assert result["test"]["changes"]["slope"]["estimate"] < 0
+
+
 def test_train_only_from_stored_rollouts_and_an_adapter(finished, settings, tmp_path, calls, capsys):
     stored = {"file": str(finished / "round-1/rollouts/records.jsonl")}
     start = {"adapter": str(finished / "round-1/training/model"), "rollouts": stored, "rounds": 1}
