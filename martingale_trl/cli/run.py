@@ -8,7 +8,6 @@ from martingale_trl.cli.config_flags import add_config_arguments
 from martingale_trl.cli.output import show
 from martingale_trl.data.config_file import read_config
 from martingale_trl.reporting.run_rows import flat_rows
-from martingale_trl.reporting.tables import align
 from martingale_trl.runs.dry_run import dry_run
 from martingale_trl.runs.preflight import prepare
 from martingale_trl.runs.publish import push_run
@@ -53,5 +52,5 @@ def warn_once_of_statistics() -> None:
 
 
 def show_dry_run(args: Namespace, plan: dict[str, Any]) -> None:
-    table = align(flat_rows(plan | {"notes": None}))
+    table = "\n".join(f"{name}: {value}" for name, value in flat_rows(plan | {"notes": None})[1:])
     show(args, "\n".join([table, "", *plan["notes"], "All checks passed. Nothing was written."]), plan)
