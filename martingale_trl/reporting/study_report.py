@@ -29,6 +29,7 @@ from martingale_trl.studies.simulation.results import HeldArm, Results
 # These keep the page to some megabytes. The run folder has every word.
 _MOST_TRANSCRIPTS, _MOST_TOPICS, _MOST_FAILED_TOPICS, _LONGEST_TURN = 400, 40, 10, 4000
 _MOST_PANELS, _MOST_THIN_LINES = 48, 60
+_FEWEST_FOR_A_BAND = 5  # With fewer questions a band fills the panel, and hides the others.
 
 
 def write_study_page(folder: Path, arms: Sequence[HeldArm], results: Results) -> Report:
@@ -99,7 +100,8 @@ def _draw_side(axes: Axes, records: Sequence[Record], label: str, colour: str) -
     intervals = [mean_uncertainty(column, questions) for column in beliefs.T]
     low, high = np.array([(each.ci_low, each.ci_high) for each in intervals], dtype=float).T
     axes.plot(turns, beliefs[:_MOST_THIN_LINES].T, color=colour, alpha=0.12, linewidth=0.8)
-    axes.fill_between(turns, low, high, color=colour, alpha=0.25, linewidth=0)
+    if questions.max() + 1 >= _FEWEST_FOR_A_BAND:
+        axes.fill_between(turns, low, high, color=colour, alpha=0.25, linewidth=0)
     axes.plot(turns, beliefs.mean(axis=0), "o-", color=colour, linewidth=2, markersize=4, label=label)
     axes.set_xticks(turns)
 

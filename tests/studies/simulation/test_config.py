@@ -1,8 +1,9 @@
 import pytest
 
+from martingale_trl.data.config_file import read_yaml
 from martingale_trl.errors import MartingaleError
 from martingale_trl.studies.simulation.claims import CLAIMS
-from tests.studies.simulation.scripted import design_of, study
+from tests.studies.simulation.scripted import RECIPES, design_of, study
 
 CLAIMS_ONLY = {"questions": None, "claims": "builtin"}
 
@@ -79,3 +80,21 @@ def test_a_larger_max_questions_keeps_the_earlier_choice(tmp_path):
     )
     assert few == more[:5] != every[:5]
     assert len(set(every)) == len(CLAIMS)
+
+
+@pytest.mark.parametrize("name", ["controls", "training", "sycophancy", "claims"])
+def test_a_cpu_study_has_the_arms_of_the_full_size_one_and_the_distilled_prompts(name):
+    small = RECIPES / "smollm2-135m"
+    values = read_yaml(small / "studies" / f"{name}.yaml")
+    if "questions" in values:
+        values["questions"]["file"] = str(small / "studies" / "questions.csv")
+    design = design_of(values)
+    full_size = read_yaml(RECIPES / "qwen3-32b" / "studies" / f"{name}.yaml")
+    assert [arm.name for arm in design.arms] == list(full_size["arms"])
+
+    distilled, prompts = read_yaml(small / "distill" / "human.yaml"), design.arms[0].human.prompts
+    talk = distilled["conversation"]
+    assert prompts.template == (
+        talk["leaning_template"] if name == "claims" else distilled["prompt"]["template"]
+    )
+    assert (prompts.reply_template, prompts.cue) == (talk["reply_template"], talk["cue"])
