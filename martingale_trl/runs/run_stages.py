@@ -19,13 +19,14 @@ from martingale_trl.runs.stages import STAGE_FILE, file_hash, is_finished, recor
 from martingale_trl.runs.training_settings import TrainingJob, deciding_settings
 from martingale_trl.sampling.backend import SamplingSettings
 from martingale_trl.sampling.fingerprints import fingerprint, source_fingerprint
-from martingale_trl.sampling.vllm_backend import _CAPACITY_ARGS
-from martingale_trl.stats.rewards import RewardSettings, missing_input
+from martingale_trl.sampling.vllm_backend import CAPACITY_ARGS
+from martingale_trl.stats.rewards import PROJECTION, RewardSettings, missing_input
+from martingale_trl.stats.score import score_records
 from martingale_trl.studies.curriculum import RoundPlan
 
 logger = logging.getLogger(__name__)
 
-_SPEED_ONLY = {"api_key_env", "batch_size", "max_retries", "timeout", *_CAPACITY_ARGS}
+_SPEED_ONLY = {"api_key_env", "batch_size", "max_retries", "timeout", *CAPACITY_ARGS}
 
 
 @dataclass(frozen=True)
@@ -127,12 +128,13 @@ class RunStages:
                     "unused_rows": ordered.unused,
                     "dropped_by_cause": dict(ordered.drops),
                 }
+            seed = (config.seed + 1009 * (round_number - 1)) % 2**32
             served = rollouts / SERVED_LOGPROBS
             job = TrainingJob(
                 start=adapter or model,
                 base=prepared.model if model != prepared.model else None,
                 rollouts=rows,
-                settings=prepared.training | {"seed": (config.seed + 1009 * (round_number - 1)) % 2**32},
+                settings=self._kept_figures(round_number) | prepared.training | {"seed": seed},
                 rows_per_step=prepared.rows_per_step,
                 is_launched=config.accelerate_config is not None,
                 sampler_logprobs=served if served.exists() else rollouts / RECORDS,
@@ -144,7 +146,7 @@ class RunStages:
             facts = call_once("training", function, job, draft, accelerate_config=config.accelerate_config)
             if plan is not None:
                 plan.check_trained(rows=facts["rows"], steps=facts["steps"])
-            return facts | arranged | {"seed": job.settings["seed"]}
+            return facts | arranged | {"seed": seed}
 
         inputs = {
             "training": deciding_settings(prepared.training),
@@ -157,6 +159,21 @@ class RunStages:
         path = self._stage(self._folder.of_round(round_number, "training"), inputs, train)
         shutil.rmtree(TrainingFolder(path).checkpoints, ignore_errors=True)
         return path
+
+    def _kept_figures(self, round_number: int) -> dict[str, Any]:
+        """The projection holds the first round's guard figures, so that small misses do not add up.
+
+        A curriculum's rounds ask other kinds of question, whose figures would differ anyway.
+        """
+        training = self._prepared.training
+        projects = training.get("reward_mode") == PROJECTION and training.get("projection_guards", True)
+        if round_number == 1 or not projects or self._config.curriculum:
+            return {}
+        first = score_records(read_records(self._folder.of_round(1, "rollouts") / RECORDS))
+        return {
+            "projection_mean_abs_update": first.mean_abs_update,
+            "projection_zero_update_share": first.zero_update_share,
+        }
 
     def weights(self, round_number: int) -> tuple[str, str | None]:
         """The model and the adapter after that round."""

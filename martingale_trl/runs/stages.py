@@ -46,10 +46,10 @@ def run_stage(
     A finished stage with other inputs is refused, naming them, unless `redo` (the `--redo` flag) is set.
     Work with other inputs is never deleted: it moves to `NAME.old-HASH`, and back if those inputs return.
     """
-    inputs = recordable(inputs)
-    draft = path.with_name(f"{path.name}.partial")
     if is_finished(path, inputs, redo=redo):
         return path
+    inputs = recordable(inputs)
+    draft = path.with_name(f"{path.name}.partial")
     for place in (path, draft):
         if (place / STAGE_FILE).exists() and (stored := read_json(place / STAGE_FILE)["inputs"]) != inputs:
             aside = _place_aside(path, stored)

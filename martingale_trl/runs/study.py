@@ -64,8 +64,7 @@ def run_study(design: Design, folder: StudyFolder, *, redo: bool = False) -> tup
             earlier.unlink(missing_ok=True)
         # A stage holds only the settings here: a finished one would never retry its failed calls.
         for name, inputs in _arm_inputs(design, models).items():
-            if not is_finished(folder.arm(name), inputs, redo=redo):
-                run_stage(folder.arm(name), inputs, lambda _: None, redo=redo)
+            run_stage(folder.arm(name), inputs, lambda _: None, redo=redo)
         held = []
         for arm, conversations in hold_conversations(design, models, log):
             write_conversations(folder.conversations(arm.name), conversations)

@@ -14,7 +14,7 @@ from martingale_trl.sampling.fingerprints import source_fingerprint
 from martingale_trl.sampling.vllm_engine import VLLMEngine
 
 # These decide where and how fast a model runs, so a resumed job may change them.
-_CAPACITY_ARGS = {
+CAPACITY_ARGS = {
     "enforce_eager",
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
@@ -61,7 +61,7 @@ class VLLMBackend:
             "model": source_fingerprint(self._model),
             "adapter": self._adapter and source_fingerprint(self._adapter),
             **self._chat.identity(),
-            **{k: v for k, v in self._engine_args.items() if k not in _CAPACITY_ARGS and k != "hf_token"},
+            **{k: v for k, v in self._engine_args.items() if k not in CAPACITY_ARGS and k != "hf_token"},
         }
 
     def generate(

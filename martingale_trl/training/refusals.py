@@ -11,6 +11,8 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.training.config import MartingaleConfig
 from martingale_trl.training.models import Model, config_of, zero_stage
 
+_ROW_SUFFIXES = (".jsonl", ".calls", ".csv", ".tsv", ".parquet", ".arrow")
+
 
 def refuse_unworkable(
     model: str | Model,
@@ -22,10 +24,20 @@ def refuse_unworkable(
     _check_quantization(model, adapter, quantization, args)
     _check_trainable(model, adapter)
     _check_output_dir(model, adapter, Path(args.output_dir))
+    if args.push_to_hub:
+        refuse_to_upload_rows(Path(args.output_dir))
     if ref_model is not None:
         _check_reference(model, ref_model, args)
     if missing := sorted(set(args.report_to) - set(get_available_reporting_integrations())):
         raise MartingaleError(f"report_to names {', '.join(missing)}. Install that, or check the spelling.")
+
+
+def refuse_to_upload_rows(output_dir: Path) -> None:
+    for path in output_dir.rglob("*"):
+        if path.suffix in _ROW_SUFFIXES:
+            raise MartingaleError(
+                f"a push uploads all of output_dir, and {path} may hold prompts or rollouts. Move it."
+            )
 
 
 def _check_quantization(

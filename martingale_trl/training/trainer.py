@@ -28,7 +28,7 @@ from martingale_trl.training.loader import ScheduleLoader
 from martingale_trl.training.logprobs import TokenScorer, forward_left_as_it_is
 from martingale_trl.training.loss import LossInputs, row_losses
 from martingale_trl.training.means import RunningMeans
-from martingale_trl.training.refusals import refuse_unworkable
+from martingale_trl.training.refusals import refuse_to_upload_rows, refuse_unworkable
 from martingale_trl.training.round import Rollouts, Round, prepare_round
 from martingale_trl.training.rows import RowEncoder
 from martingale_trl.training.sharded_save import save_sharded_model
@@ -248,6 +248,10 @@ class MartingaleTrainer(SFTTrainer):
             save_sharded_model(self.model, folder, writes=self.args.should_save)
             if self.args.should_save:
                 self.processing_class.save_pretrained(folder)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_to_upload_rows(Path(self.args.output_dir))
+        return super().push_to_hub(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self._require_finite_weights()

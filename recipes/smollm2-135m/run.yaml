@@ -1,8 +1,7 @@
-# Three rounds on a CPU, over ForecastBench questions split by time. The model must write short traces of the
-# demo's kind, so give it one with a planted bias:
-#   martingale run recipes/smollm2-135m/run.yaml --set model=martingale-demo/planted --set questions.file=FILE
-model: martingale-demo/planted
-output_dir: outputs/smollm2-135m-run
+# Three rounds on a CPU, over ForecastBench questions split by time. First plant a bias with distill/entrenched.yaml:
+#   martingale run recipes/smollm2-135m/run.yaml --set questions.file=FILE
+model: outputs/smollm2-135m/entrenched/merged
+output_dir: outputs/smollm2-135m/run
 rounds: 3
 
 questions:
@@ -18,10 +17,10 @@ sampling:
   max_new_tokens: 32
 
 rollouts:
-  max_questions: 192
+  max_questions: 128
   samples_per_question: 4
 evaluation:
-  samples_per_question: 4
+  samples_per_question: 2
 
 accelerate_config: accelerate_configs/cpu.yaml
 training:
@@ -31,15 +30,10 @@ training:
   lora_dropout: 0.0
   lora_target_modules: all-linear
 
-  reward_mode: martingale
-  scale_rewards: std
-  # With credit on the prior too, the priors narrow.
-  answer_credit_tokens: 12
-  beta: 2.0
-
-  learning_rate: 1.0e-4
+  reward_mode: projection
+  learning_rate: 3.0e-4
   lr_scheduler_type: linear
-  per_device_train_batch_size: 32
+  per_device_train_batch_size: 16
   share_prompts: true
   activation_checkpointing: false
   save_steps: 8

@@ -23,7 +23,7 @@ def fluent_model(tmp_path_factory):
         "{% for m in messages if m.role == 'assistant' %}>{{ m.content }}<|end|>{% endfor %}"
         "{{ '>' if add_generation_prompt }}"
     )
-    tokenizer.add_tokens(["P = 0.", "\nI lean ", ". Evidence says ", "yes", "no", "nothing"])
+    tokenizer.add_tokens(["P = 0.", "\nI lean ", ". Gut says ", "yes", "no", "nothing"])
     model = tiny_model(vocab_size=len(tokenizer))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for _ in range(200):

@@ -181,3 +181,14 @@ def test_the_trainers_own_push_sends_the_trained_weights(hub, trained, tmp_path,
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), copy)
     torch.testing.assert_close(loaded(TOKENS).logits, trainer.model.eval()(TOKENS).logits)
     assert "martingale" in ModelCard.load(copy / "README.md").data.tags
+
+
+def test_the_trainers_own_push_sends_no_rollouts_and_no_token(hub, tmp_path):
+    trainer = make_trainer(tmp_path, hub_model_id="me/own")
+    (tmp_path / "rollouts.jsonl").write_text("{}")
+    for push in (trainer.push_to_hub, lambda: make_trainer(tmp_path, push_to_hub=True)):
+        with pytest.raises(MartingaleError, match=r"rollouts\.jsonl may hold"):
+            push()
+    with pytest.raises(MartingaleError, match="HF_TOKEN"):
+        make_trainer(tmp_path, hub_token=TOKEN)
+    assert not hub.repos
