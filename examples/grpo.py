@@ -28,6 +28,14 @@ trainer = GRPOTrainer(
     ),
     peft_config=LoraConfig(r=32, lora_alpha=32, target_modules="all-linear"),
 )
-trainer.add_callback(MartingaleEvalCallback(trainer, rows["test"], eval_steps=50, template=TEMPLATE))
+# The slope depends on how the model is sampled, so it is measured as it is trained.
+sampling = {
+    "temperature": args.temperature,
+    "top_p": args.top_p,
+    "max_new_tokens": args.max_completion_length,
+}
+trainer.add_callback(
+    MartingaleEvalCallback(trainer, rows["test"], eval_steps=50, template=TEMPLATE, **sampling)
+)
 trainer.train()
 trainer.save_model()

@@ -22,7 +22,7 @@ _EVENTS = (
 _PERCENTS = range(20, 81, 5)
 # The odds that a sign of each strength points to the outcome.
 LIKELIHOOD_RATIOS = {"weak": 1.2, "strong": 1.5}
-_MOST_QUESTIONS = (1200, 5000, 12_000)  # by the number of signs
+_MOST_QUESTIONS = (1200, 4000, 12_000)  # By the number of signs. Beyond, the wordings could run out.
 
 
 def synthetic_questions(count: int, seed: int, signs: int = 0) -> list[Question]:

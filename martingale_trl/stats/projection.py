@@ -5,7 +5,7 @@ mean 1, with mean(w*g) = 0. That lambda minimises log mean exp(lambda . g).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -31,6 +31,8 @@ class Projection:
     """The share of the rows' bias that the weights remove."""
     is_bounded: bool
     """No weights reach the target, or none that leave enough effective rows."""
+    gave_up_guards: bool = False
+    """Reaching for the given guard figures would have added bias, so the rows' own are kept."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,15 @@ def project(
             "Sample at a higher temperature."
         )
     found, left = bias.mean(0), weights @ bias / len(weights)
-    return Projection(
-        weights,
-        effective_share=_effective_share(weights),
-        step=float(1 - left @ found / (found @ found)) if np.abs(found).max() > _SOLVED else 0.0,
-        is_bounded=bool(np.abs(weights @ moments).max() / len(weights) > _SOLVED),
-    )
+    step = float(1 - left @ found / (found @ found)) if np.abs(found).max() > _SOLVED else 0.0
+    is_bounded = bool(np.abs(weights @ moments).max() / len(weights) > _SOLVED)
+    if is_bounded and step < 0 and guards not in (None, Guards()):
+        # The largest updates are the most biased ones, so a mean |d| out of reach would entrench.
+        own = project(
+            records, degree=degree, guards=Guards(), shrink=shrink, min_effective_share=min_effective_share
+        )
+        return replace(own, is_bounded=True, gave_up_guards=True)
+    return Projection(weights, _effective_share(weights), step, is_bounded)
 
 
 def _polynomials(prior: Floats, degree: int) -> Floats:

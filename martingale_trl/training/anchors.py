@@ -71,6 +71,7 @@ class Anchors:
         # By the name's last part, so that a run may move. A fully trained model is in its checkpoint.
         frozen = [m for m in (model if adapter else None, ref_model) if m is not None]
         loss = [float(args.beta), float(args.clip_epsilon), args.kl_reference, args.logprob_reduction]
+        loss += [args.answer_credit_tokens, args.credit_content_only, args.disable_dropout]
         self._settings = repr([Path(config_of(m, args).name_or_path).name for m in frozen] + loss)
         self._fingerprint = ""
         self.policy_has_moved = False

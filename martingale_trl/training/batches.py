@@ -98,6 +98,8 @@ class Schedule:
             rows = [self.round.rows[index] for index in step]
             read = [(r.key, r.record.beliefs, r.record.outcome, r.record.stated_probability) for r in rows]
             digest.update(json.dumps(read).encode())
+            if self.round.advantages.projection:  # Its weights have mean 1 in each question.
+                digest.update(json.dumps([row.record.question_id for row in rows]).encode())
         return digest.hexdigest()
 
     def micro_batches(self, steps: int | None = None) -> list[MicroBatch]:

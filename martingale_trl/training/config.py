@@ -128,10 +128,8 @@ class MartingaleConfig(SFTConfig):
         for name, (for_reward, for_projection) in _DEFAULTS_BY_MODE.items():
             if getattr(self, name) is None:
                 setattr(self, name, for_projection if self.reward_mode == PROJECTION else for_reward)
-        self._check_values()
+        check_settings(self)
         self._refuse_unsupported()
-        if self.reward_mode == PROJECTION:
-            self._refuse_what_moves_the_projection()
         if self.bf16 is None:
             on_gpu = torch.cuda.is_available() and not self.use_cpu
             self.bf16 = on_gpu and not self.fp16 and fastest_dtype() == "bfloat16"
@@ -150,9 +148,8 @@ class MartingaleConfig(SFTConfig):
             self._require(name, value is None or 0 < value < math.inf, "more than 0")
         for name in _COUNTS:
             value = getattr(self, name)
-            self._require(
-                name, value is None or (isinstance(value, int) and value > 0), "a whole number above 0"
-            )
+            if value is not None or name not in ("answer_credit_tokens", "max_length"):
+                self._require(name, isinstance(value, int) and value > 0, "a whole number above 0")
         self._require("combined_weight", 0 <= self.combined_weight <= 1, "a number from 0 to 1")
         for name in ("projection_mean_abs_update", "projection_zero_update_share"):
             if (value := getattr(self, name)) is not None:
@@ -200,10 +197,19 @@ class MartingaleConfig(SFTConfig):
             ("reward_scale", self.reward_scale > 1),
         ):
             if is_set:
+                inherited = " A config keeps its first mode's defaults, so build a new one."
                 raise MartingaleError(
                     f"reward_mode='projection' does not take {name}={getattr(self, name)!r}: it weights "
                     "whole completions, over the whole round, and stops by itself. Leave it unset."
+                    + (inherited if name in _DEFAULTS_BY_MODE else "")
                 )
+
+
+def check_settings(args: MartingaleConfig) -> None:
+    """The trainer calls it again, since a script may have assigned to the config."""
+    args._check_values()
+    if args.reward_mode == PROJECTION:
+        args._refuse_what_moves_the_projection()
 
 
 def reward_settings(args: MartingaleConfig) -> RewardSettings:

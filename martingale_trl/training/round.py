@@ -101,12 +101,25 @@ def _as_records(dataset: Any, name: str) -> Sequence[Record]:
 def _warn_of_projection(prepared: Round) -> None:
     if (projection := prepared.advantages.projection) is None:
         return
-    if not prepared.advantages.values.any():
+    records = [row.record for row in prepared.rows]
+    asked = {(record.question_id, repr(record.prompt_ids or record.prompt)) for record in records}
+    ids, prompts = (len(set(column)) for column in zip(*asked, strict=True))
+    if len(asked) > min(ids, prompts):
+        logger.warning(
+            f"{prepared.name}: question_id does not follow the prompt ({ids} ids, {prompts} prompts). "
+            "Weights move within a question, so the step may fall short. Give each prompt one id of its own."
+        )
+    if projection.gave_up_guards:
+        logger.warning(
+            f"{prepared.name}: projection_mean_abs_update or projection_zero_update_share is so far from "
+            "these rows' figures that reaching for it would add bias. This round keeps the rows' own."
+        )
+    elif not prepared.advantages.values.any():
         logger.warning(f"{prepared.name}: these rows are already a martingale, so nothing will move.")
     elif projection.is_bounded:
         logger.warning(
-            f"{prepared.name}: the nearest martingale is out of these rows' reach, so this is a bounded "
-            f"step, {projection.step:.0%} of the way. Train another round, or take more samples a question."
+            f"{prepared.name}: no weights remove the bias and meet every guard, so this is a bounded step, "
+            f"which removes {projection.step:.0%}. Train another round, or take more samples a question."
         )
 
 

@@ -23,7 +23,7 @@ from martingale_trl.stats.rewards import PROJECTION
 from martingale_trl.training import checkpoints, models
 from martingale_trl.training.anchors import Anchors
 from martingale_trl.training.batches import MicroBatch, Schedule
-from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.config import MartingaleConfig, check_settings
 from martingale_trl.training.loader import ScheduleLoader
 from martingale_trl.training.logprobs import TokenScorer, forward_left_as_it_is
 from martingale_trl.training.loss import LossInputs, row_losses
@@ -76,6 +76,7 @@ class MartingaleTrainer(SFTTrainer):
         self.args = args
 
         # All that can be wrong with the settings or the rows shows here, before any weights load.
+        check_settings(args)
         adapter = models.adapter_config_of(model, peft_config, args)
         refuse_unworkable(model, adapter, quantization_config, ref_model, args)
         self._anchors = Anchors(model, args, adapter, peft_config is not None, ref_model, quantization_config)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 from statsmodels.stats.weightstats import DescrStatsW
@@ -65,6 +65,21 @@ def test_guard_figures_that_have_drifted_are_brought_back():
     assert weighted_fit(prior, update, weights) == pytest.approx([0, 0], abs=1e-5)
     assert np.average(sizes, weights=weights) == pytest.approx(guards.mean_abs_update, abs=1e-5)
     assert np.average(zeros, weights=weights) == pytest.approx(guards.zero_update_share, abs=1e-5)
+
+
+@given(st.integers(0, 10**6), st.floats(0, 0.9), st.floats(0, 0.9))
+@settings(max_examples=15)
+@example(0, 0.15, 0.2)
+def test_no_guard_figure_however_far_off_makes_the_weights_add_bias(seed, size, zeros):
+    prior, update, records = rows(samples=4, seed=seed)
+    far_off = {"guards": Guards(size, zeros), "min_effective_share": 0.5}
+    projection = project(records, **PLAIN | far_off)
+    found, left = (
+        np.array([update, update * (prior - prior.mean())]) @ w for w in (np.ones(400), projection.weights)
+    )
+    unit = np.array([update.std(), (update * (prior - prior.mean())).std()])
+    assert (left / unit) @ (found / unit) <= (found / unit) @ (found / unit)
+    assert projection.effective_share >= 0.5
 
 
 def test_a_curved_bias_needs_the_second_degree():

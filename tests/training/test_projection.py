@@ -1,12 +1,14 @@
 """The projection in the real trainer: where it comes to rest, and what it refuses."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from peft import get_peft_model
+from trl import TrlParser
 
-from martingale_trl import MartingaleConfig, MartingaleError
+from martingale_trl import MartingaleConfig, MartingaleError, MartingaleTrainer
 from martingale_trl.data.record_files import records_from_rows
 from martingale_trl.stats.score import score_records
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -109,6 +111,41 @@ def test_a_bounded_step_is_logged_and_said(tmp_path, caplog):
     assert "bounded step" in caplog.text
 
 
+def test_a_guard_figure_that_would_add_bias_is_given_up_and_said(tmp_path, caplog):
+    trainer = make_trainer(tmp_path, make_rows(80), reward_mode="projection", projection_mean_abs_update=0.5)
+    metrics = trainer.get_train_dataloader().round.metrics()
+    assert metrics["projection/step"] > 0
+    assert metrics["projection/bounded"] == 1
+    assert "keeps the rows' own" in caplog.text
+
+
+def in_questions(count):
+    """24 rows of 6 prompts, under this many ids."""
+    return [row | {"question_id": str(i % count)} for i, row in enumerate(make_rows(24, prompts=6))]
+
+
+@pytest.mark.parametrize(("ids", "warns"), [(6, False), (24, True), (3, True)])
+def test_question_ids_that_do_not_follow_the_prompts_get_a_warning(tmp_path, caplog, ids, warns):
+    make_trainer(tmp_path, in_questions(ids), reward_mode="projection")
+    assert (f"({ids} ids, 6 prompts)" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("reward_mode", "ids", "changes"),
+    [
+        ("projection", 3, {}),
+        ("martingale", 6, {"answer_credit_tokens": 2}),
+        ("martingale", 6, {"credit_content_only": True}),
+    ],
+)
+def test_a_round_does_not_resume_with_other_questions_or_credit(tmp_path, reward_mode, ids, changes):
+    make_trainer(
+        tmp_path, in_questions(6), reward_mode=reward_mode, save_strategy="steps", max_steps=1
+    ).train()
+    with pytest.raises(MartingaleError, match="differ from those that this round began with"):
+        make_trainer(tmp_path, in_questions(ids), reward_mode=reward_mode, **changes).train(True)
+
+
 def test_accumulation_and_resuming_change_nothing_and_dropout_is_off(tmp_path):
     def run(folder, batch, resume=None):
         model = get_peft_model(tiny_model(), lora(lora_dropout=0.5))
@@ -143,6 +180,31 @@ def test_each_mode_has_its_own_defaults():
     assert defaults() == ("martingale", 0.1, "mean", False)
     assert defaults(reward_mode="projection") == ("projection", 0, "sum", True)
     assert defaults(reward_mode="projection", beta=0.2)[1] == 0.2
+
+
+def test_the_defaults_follow_a_mode_from_yaml_or_a_flag(tmp_path):
+    def parsed(text, *flags):
+        (tmp_path / "config.yaml").write_text(f"use_cpu: true\n{text}")
+        argv = ["--config", str(tmp_path / "config.yaml"), *flags]
+        (args,) = TrlParser(MartingaleConfig).parse_args_and_config(argv)
+        return args.beta, args.logprob_reduction, args.disable_dropout, args.projection_guards
+
+    assert parsed("reward_mode: projection\nprojection_guards: false") == (0, "sum", True, False)
+    assert parsed("reward_mode: projection", "--reward_mode", "brier") == (0.1, "mean", False, True)
+    assert parsed("disable_dropout: false", "--reward_mode", "projection") == (0, "sum", False, True)
+    with pytest.raises(MartingaleError, match="projection_degree=None"):
+        parsed("projection_degree: null")
+
+
+def test_a_config_does_not_bring_a_rewards_defaults_into_the_projection():
+    args = MartingaleConfig(use_cpu=True)
+    unset = dict.fromkeys(("beta", "logprob_reduction", "disable_dropout"))
+    assert replace(args, reward_mode="projection", **unset).beta == 0
+    with pytest.raises(MartingaleError, match="build a new one"):
+        replace(args, reward_mode="projection")
+    args.reward_mode = "projection"
+    with pytest.raises(MartingaleError, match="build a new one"):
+        MartingaleTrainer(tiny_model(), args, train_dataset=make_rows(), processing_class=TOKENIZER)
 
 
 @pytest.mark.parametrize(
