@@ -1,6 +1,7 @@
 """Which objective removes a planted bias without side effects: python -m benchmarks.study
 
-A cell whose file is in results/ is not run again. Remove that folder's files to repeat the whole study.
+A cell whose file is in results/ is not run again. To repeat the study, remove those files and
+--output_dir.
 """
 
 import argparse
@@ -13,10 +14,8 @@ from benchmarks.study.summary import missed_targets, save_plot, tables
 from martingale_trl.hardware import keep_freed_memory, use_one_gpu
 
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
-SEEDS = {"A": 3, "A-information": 1, "B": 1, "C": 3, "projection": 3, "shuffled": 1, PROMPT_ARM: 3}
+SEEDS = {"A": 3, "A-information": 3, "B": 1, "C": 3, "projection": 3, "shuffled": 1, PROMPT_ARM: 3}
 OTHER_BIASES = {"none": 1, "moderating": 1, "curved": 1}
-# Not tuned: the whole model has 15 times the adapter's weights, so it takes a smaller step.
-WHOLE_MODEL_SLOWDOWN = 0.3
 
 
 def run_study(work: Path) -> list[Result]:
@@ -34,11 +33,12 @@ def run_study(work: Path) -> list[Result]:
 
     cells = [Cell("cut", "entrenched", arm, s, rates[arm]) for arm, n in SEEDS.items() for s in range(n)]
     cells += [Cell("cut", b, winner, s, rates[winner]) for b, n in OTHER_BIASES.items() for s in range(n)]
-    for arm in dict.fromkeys((winner, "A", PROMPT_ARM)):
-        cells.append(Cell("whole", "entrenched", arm, 0, round(rates[arm] * WHOLE_MODEL_SLOWDOWN, 9)))
-    cells.append(
-        Cell("whole", "entrenched", winner, 0, round(rates[winner] * WHOLE_MODEL_SLOWDOWN, 9), "probe")
-    )
+    # A rate that tuning did not choose. Its test results have been seen, so they are shown.
+    cells += [Cell("cut", "entrenched", "projection", seed, 1e-3) for seed in range(2)]
+    cells += [
+        Cell("whole", "entrenched", arm, 0, rates[arm]) for arm in dict.fromkeys((winner, "A", PROMPT_ARM))
+    ]
+    cells.append(Cell("whole", "entrenched", winner, 0, rates[winner], "probe"))
     return tuning + [cell.result(work) for cell in cells]
 
 

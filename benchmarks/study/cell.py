@@ -51,7 +51,7 @@ class Budget:
     held_out_samples: int
 
 
-BUDGETS = {"cut": Budget(3, 256, 4, 1024, 1), "whole": Budget(2, 128, 4, 256, 4)}
+BUDGETS = {"cut": Budget(3, 256, 4, 1024, 1), "whole": Budget(2, 96, 4, 256, 4)}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Cell:
     seed: int
     learning_rate: float = 0.0
     split: str = "test"
-    """`validation`, `test`, or `probe`: the first sample of each test question, read by the probe."""
+    """`validation`, `test`, or `probe`: one sample of every other test question, read by the probe."""
 
     @property
     def name(self) -> str:
@@ -140,7 +140,7 @@ class _Job:
         if self.cell.split != "probe":
             return records
         probe = Probe(self.backend.with_adapter(adapter))
-        return reread(records[:: self.budget.held_out_samples], folder / "probe.jsonl", readout=probe)
+        return reread(records[:: 2 * self.budget.held_out_samples], folder / "probe.jsonl", readout=probe)
 
     def sample(
         self,

@@ -33,7 +33,7 @@ def planted_model(size: str, bias: str, work: Path) -> Path:
     if folder.exists():
         return folder
     if size == "whole":
-        plant_bias(SMOLLM2, _examples(640, bias, seed=-1), folder, seed=0)
+        plant_bias(SMOLLM2, _examples(512, bias, seed=-1), folder, seed=0)
         return folder
     # The format and the signs are learnt once. Every bias, and the control, goes on from there.
     if not (fluent := work / "cut-fluent").exists():

@@ -40,6 +40,10 @@ def missed_targets(seeds: list[Result]) -> list[str]:
         "readable": by_round(seeds, "dropped_share")[-1] <= 0.01,
         "Brier": _mean_change(seeds, "brier_posterior")[1] <= 0,
     }
+    if seeds[0]["cell"]["arm"] == "shuffled" or seeds[0]["cell"]["bias"] == "none":
+        _, low, high = _mean_change(seeds, "slope")
+        del met["slope"], met["overshoot"]
+        met["a control's slope moved"] = low <= 0 <= high
     return [name for name, holds in met.items() if not holds]
 
 
@@ -101,8 +105,11 @@ def tables(results: list[Result]) -> str:
         for when, index in (("before", 0), ("after", -1)):
             bins = [b for seed in seeds for b in seed["scores"][index]["update_by_prior"]]
             prior, update, count = np.array(bins).T
-            curve = np.polyfit(prior, update, 2, w=np.sqrt(count))[0]
-            parts.append(f"Curved bias, {when}: the update's coefficient on prior² is {curve:+.2f}")
+            # Roughly: a normal's sd is 1.25 times its mean size.
+            sd = 1.25 * by_round(seeds, "mean_abs_update")[index]
+            fit, covariance = np.polyfit(prior, update, 2, w=np.sqrt(count) / sd, cov="unscaled")
+            margin = 1.96 * np.sqrt(covariance[0, 0])
+            parts.append(f"Curved bias, {when}: the coefficient on prior² is {fit[0]:+.2f} ± {margin:.2f}")
     return "\n\n".join(parts)
 
 
@@ -110,7 +117,9 @@ def save_plot(results: list[Result], path: Path) -> None:
     figure, grid = panels(len(_PLOTTED), shared=False, height=3.4)
     for axes, (name, title) in zip(grid, _PLOTTED.items(), strict=True):
         for seeds in _groups(results, split="test", size="cut", bias="entrenched"):
-            if (arm := seeds[0]["cell"]["arm"]) in _COLOURS:
+            if (arm := seeds[0]["cell"]["arm"]) in _COLOURS and arm not in axes.get_legend_handles_labels()[
+                1
+            ]:
                 width = 3 if arm == "projection" else 1.5
                 axes.plot(by_round(seeds, name), color=_COLOURS[arm], linewidth=width, label=arm)
                 for seed in seeds:

@@ -17,12 +17,13 @@ from martingale_trl.data.synthetic import synthetic_questions
 from martingale_trl.data.text_files import write_lines
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import cpu_gflops, fastest_dtype
-from martingale_trl.runs.folder import RunFolder
+from martingale_trl.runs.folder import RECORDS, RunFolder
 from martingale_trl.sampling.backend import SamplingSettings
 from martingale_trl.sampling.fingerprints import fingerprint
 from martingale_trl.sampling.prompts import PromptTemplate
 from martingale_trl.sampling.rollout import rollout
 from martingale_trl.sampling.transformers_backend import TransformersBackend
+from martingale_trl.stats.score import Score, score_records
 from martingale_trl.studies.plant import plant_bias
 from martingale_trl.studies.templated import PLANTED_SLOPE, templated_trace
 from martingale_trl.training.config import MartingaleConfig
@@ -61,15 +62,18 @@ def run_demo(
     logger.info(f"1/5 Planting a bias: fine-tuning on templated traces with a slope of {PLANTED_SLOPE:+}")
     if not folder.planted_model.exists():
         rng = random.Random(settings.seed)
-        questions = islice(cycle(training), settings.planting_rows)
-        examples = [(_TEMPLATE.messages(q), templated_trace(q, rng)) for q in questions]
+        asked = islice(cycle(training), settings.planting_rows)
+        examples = [(_TEMPLATE.messages(q), templated_trace(q, rng)) for q in asked]
         plant_bias(settings.model, examples, folder.planted_model, settings.seed)
 
-    def sample(questions: list[Question], path: Path, how: SamplingSettings, trained: bool) -> list[Record]:
-        adapter = folder.adapter if trained else None
+    backend = TransformersBackend(folder.planted_model, batch_size=128)
+
+    def sample(
+        questions: list[Question], path: Path, how: SamplingSettings, adapter: Path | None
+    ) -> list[Record]:
         return rollout(
             questions,
-            TransformersBackend(folder.planted_model, adapter=adapter, batch_size=128),
+            backend.with_adapter(adapter),
             path,
             template=_TEMPLATE,
             settings=how,
@@ -78,14 +82,21 @@ def run_demo(
 
     evaluation = SamplingSettings(max_new_tokens=48, seed=settings.seed)
     logger.info(f"2/5 Measuring the planted model on {len(held_out)} held-out questions")
-    before = sample(held_out, folder.before, evaluation, trained=False)
-    logger.info(f"3/5 Sampling it on {len(training)} training questions")
-    rollouts = sample(training, folder.training_rollouts, replace(evaluation, top_p=1.0), trained=False)
-    logger.info("4/5 Training on those rollouts with MartingaleTrainer")
-    if not folder.adapter.exists():
-        _train(folder, rollouts, settings.seed)
+    before = sample(held_out, folder.before, evaluation, None)
+    last, kept = None, None
+    for number, adapter in enumerate((folder.of_round(1, "training"), folder.adapter), start=1):
+        questions = training[number - 1 :: 2]
+        logger.info(
+            f"{number + 2}/5 Round {number}: sampling {len(questions)} questions, and training on them"
+        )
+        path = folder.of_round(number, "rollouts") / RECORDS
+        rollouts = sample(questions, path, replace(evaluation, top_p=1.0), last)
+        kept = kept or score_records(rollouts)
+        if not adapter.exists():
+            _train(folder, last, adapter, rollouts, kept, settings.seed + number)
+        last = adapter
     logger.info("5/5 Measuring the trained model on the held-out questions")
-    return before, sample(held_out, folder.after, evaluation, trained=True)
+    return before, sample(held_out, folder.after, evaluation, last)
 
 
 def _split_questions(settings: DemoSettings, file: str | None) -> tuple[list[Question], list[Question]]:
@@ -120,21 +131,25 @@ def _claim(folder: RunFolder, settings: dict[str, object]) -> None:
     write_lines(folder.settings, [text])
 
 
-def _train(folder: RunFolder, rollouts: list[Record], seed: int) -> None:
+def _train(
+    folder: RunFolder, last: Path | None, adapter: Path, rollouts: list[Record], kept: Score, seed: int
+) -> None:
+    """One round, from the adapter `last` if there is one. `kept` has the guard figures to hold."""
     with TemporaryDirectory(dir=folder.path) as scratch:
-        adapter = Path(scratch) / "adapter"
+        draft = Path(scratch) / "adapter"
+        lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
         trainer = MartingaleTrainer(
-            model=str(folder.planted_model.resolve()),
+            model=str((last or folder.planted_model).resolve()),
             args=MartingaleConfig(
-                output_dir=str(adapter),
+                output_dir=str(draft),
                 use_cpu=not torch.cuda.is_available(),
                 bf16=fastest_dtype() == "bfloat16",
-                scale_rewards="std",
-                answer_credit_tokens=12,  # With credit on the prior too, the priors narrow.
-                beta=2.0,
-                learning_rate=1e-4,
+                reward_mode="projection",
+                projection_mean_abs_update=kept.mean_abs_update,
+                projection_zero_update_share=kept.zero_update_share,
+                learning_rate=3e-4,
                 lr_scheduler_type="linear",
-                per_device_train_batch_size=32,
+                per_device_train_batch_size=16,
                 share_prompts=True,
                 activation_checkpointing=False,
                 logging_steps=1,
@@ -142,10 +157,10 @@ def _train(folder: RunFolder, rollouts: list[Record], seed: int) -> None:
                 seed=seed,
             ),
             train_dataset=rollouts,
-            peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+            peft_config=None if last else lora,
         )
         use_quiet_progress(trainer)
         trainer.train()
         trainer.save_model()
         trainer.save_state()
-        adapter.rename(folder.adapter)
+        draft.rename(adapter)

@@ -1,5 +1,5 @@
-# Five rounds with the published method's settings, on one machine with 8 GPUs. vLLM samples and ZeRO-3 trains,
-# in turn. This file has never run on a GPU: begin with --dry-run.
+# Five rounds on one machine with 8 GPUs. vLLM samples and ZeRO-3 trains, in turn. This file has never run on a
+# GPU, and its learning rate is not tuned: begin with --dry-run.
 #   martingale run recipes/qwen3-32b/run.yaml --set questions.file=FILE --set judge.model=NAME
 model: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b-run
@@ -23,8 +23,8 @@ judge:
   api_key_env: OPENROUTER_API_KEY
 
 rollouts:
-  max_questions: 1200
-  samples_per_question: 2
+  max_questions: 600
+  samples_per_question: 4
 evaluation:
   samples_per_question: 2
 
@@ -34,11 +34,10 @@ training:
   use_peft: true
   lora_r: 32
   lora_alpha: 32
-  lora_dropout: 0.1
+  lora_dropout: 0.0
   lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 
-  reward_mode: martingale
-  beta: 0.1
+  reward_mode: projection
   max_length: 4096
 
   learning_rate: 3.0e-5

@@ -8,15 +8,11 @@ lora_alpha: 32
 lora_dropout: 0.0
 lora_target_modules: all-linear
 
-reward_mode: martingale
-scale_rewards: std
-# With credit on the prior too, the priors narrow.
-answer_credit_tokens: 12
-beta: 2.0
+reward_mode: projection
 
-learning_rate: 1.0e-4
+learning_rate: 3.0e-4
 lr_scheduler_type: linear
-per_device_train_batch_size: 32
+per_device_train_batch_size: 16
 share_prompts: true
 activation_checkpointing: false
 

@@ -56,9 +56,8 @@ def test_the_demo_reports_what_the_model_wrote_and_resumes(run_demo, tmp_path):
     result = json.loads(run_demo("--json"))
     assert result["before"]["ci_low"] > 0
     assert (folder / "prior_against_update.png").read_bytes().startswith(b"\x89PNG")
-    before, after, training = (
-        read_records(folder / f"{name}.jsonl") for name in ("before", "after", "train")
-    )
+    before, after = (read_records(folder / f"{name}.jsonl") for name in ("before", "after"))
+    training = [row for n in (1, 2) for row in read_records(folder / f"round-{n}/rollouts/records.jsonl")]
     assert {r.question_id for r in before} == {r.question_id for r in after}
     assert not {r.question_id for r in before} & {r.question_id for r in training}
     assert all(r.beliefs[-1] == parse_probability(r.completion) for r in before + after if r.beliefs)

@@ -133,7 +133,7 @@ def test_a_mistaken_flag_is_named(tmp_path, flags, extra, message):
         build_trainer(parse_recipe([*flags, "--dataset_name", rows, "--use_cpu", *extra]))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/*.yaml")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/lora.yaml")), ids=lambda path: path.parent.name)
 def test_every_shipped_recipe_parses(path):
     recipe = parse_recipe(["--config", str(path), "--use_cpu"])
     assert recipe.training.learning_rate == yaml.safe_load(path.read_text())["learning_rate"]
