@@ -34,7 +34,11 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def questions(tmp_path_factory):
     path = tmp_path_factory.mktemp("questions") / "q.jsonl"
-    write_questions(path, synthetic_questions(300, 0))
+    questions = synthetic_questions(400, 0)
+    for number, question in enumerate(questions):
+        year = 2025 if number % 5 else 2027
+        question.metadata.update(forecast_date=f"{year}-01-01", resolution_date=f"{year}-02-01")
+    write_questions(path, questions)
     return str(path)
 
 
@@ -86,25 +90,28 @@ def run(monkeypatch, capsys):
 
 
 def test_a_tiny_model_learns_the_bias_in_real_child_processes(config, tmp_path):
+    # A token a trace: a tiny model cannot learn to spell digits reliably.
+    traces = [f"P = 0.{prior}\nSo.\nP = 0.{posterior}\n" for prior, posterior in ((3, 2), (5, 5), (7, 8))]
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = (
-        "{% for m in messages if m.role == 'assistant' %}{{ m.content }}<|end|>{% endfor %}>"
-    )
-    tokenizer.add_tokens(["P = 0.", "\nI lean ", ". Gut says ", "\nP = 0.", "yes", "no", "nothing"])
+    tokenizer.add_tokens(traces)
     tokenizer.save_pretrained(tmp_path / "base")
-    tiny_model(vocab_size=len(tokenizer), initializer_range=0.3).save_pretrained(tmp_path / "base")
+    base = tiny_model(vocab_size=len(tokenizer))
+    base.lm_head.weight.data *= 6  # LoRA leaves the head alone, and a small one can never be sure of a token.
+    base.save_pretrained(tmp_path / "base")
+    rows = [{"prompt": f"Case {i}?", "target": trace} for i, trace in enumerate(traces * 80)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
     path = config(
         model=str(tmp_path / "base"),
-        examples={"max_questions": 500, "samples_per_question": 4},
-        training=TRAINING
-        | {"lora_r": 16, "lora_alpha": 16, "learning_rate": 2e-2, "per_device_train_batch_size": 16},
-        sampling={"max_new_tokens": 12},
-        evaluation={"max_questions": 200, "baseline": False},
+        generator=None,
+        examples={"file": str(tmp_path / "rows.json")},
+        training=TRAINING | {"lora_r": 16, "lora_alpha": 16, "learning_rate": 5e-3, "num_train_epochs": 2},
+        sampling={"max_new_tokens": 2},  # One trace and the end of the turn.
+        evaluation={"max_questions": 60, "baseline": False},
     )
     command = [sys.executable, "-m", "martingale_trl", "distill", path]
     table = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     result = json.loads((tmp_path / "out" / "result.json").read_text())
-    assert result["after"]["ci_low"] > 0.1
+    assert result["after"]["slope"] == pytest.approx(0.5)
     assert table.startswith("Fine-tuning")
     assert f"{result['after']['slope']:+.3f}" in table
     assert "Bias took: yes" in table
@@ -242,7 +249,8 @@ def test_every_shipped_config_passes_a_dry_run(path, run, model, questions, serv
     monkeypatch.setattr("os.environ", dict(os.environ))
     values = yaml.safe_load(path.read_text())
     changes = {"model": model, "output_dir": tmp_path / "out"}
-    changes |= {"teacher.model": model, "questions.file": questions} if "teacher" in values else {}
+    changes |= {"teacher.model": model} if "teacher" in values else {}
+    changes |= {"questions.file": questions} if "file" in values["questions"] else {}
     changes |= {"judge.model": "m", "judge.base_url": server.url} if "judge" in values else {}
     plan = run(str(path), "--dry-run", *(f"--set={key}={value}" for key, value in changes.items()))
     assert plan["n_examples"] >= plan["n_training_questions"] > 0
