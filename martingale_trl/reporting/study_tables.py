@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from martingale_trl.reporting.rows import Rows, drop_rows, interval
 from martingale_trl.reporting.tables import align
-from martingale_trl.stats.arms import Estimate
+from martingale_trl.stats.verdict import Change
 from martingale_trl.studies.simulation.design import Design
 from martingale_trl.studies.simulation.results import ArmResult, Results
 
@@ -100,7 +100,7 @@ def _figure_names(results: Mapping[str, ArmResult]) -> list[str]:
     return [name for name in _LABELS if has_outcomes or not name.startswith("brier")]
 
 
-def _cell(figure: Estimate, style: str) -> str:
+def _cell(figure: Change, style: str) -> str:
     if figure.estimate is None:
         return "n/a"
     bounds = "" if figure.ci_low is None else f" {interval(figure.ci_low, figure.ci_high, style)}"

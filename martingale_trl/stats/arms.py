@@ -13,19 +13,10 @@ from martingale_trl.stats.bootstrap import percentile_interval, question_sums, r
 from martingale_trl.stats.regression import ROUND_OFF, Floats
 from martingale_trl.stats.sample import sample_from_records
 from martingale_trl.stats.score import Score, score_sample
-from martingale_trl.stats.verdict import MIN_QUESTIONS
+from martingale_trl.stats.verdict import MIN_QUESTIONS, Change
 
 _OF_READABLE_ROWS = ("slope", "mean_abs_update", "brier_prior", "brier_posterior")
 _BOOTSTRAP_SEED = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    """A figure and its 95% interval, clustered by question. What cannot be computed is None."""
-
-    estimate: float | None = None
-    ci_low: float | None = None
-    ci_high: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,24 +26,20 @@ class Difference:
     n_pairs: int
     """Rows that are readable in both. Every figure but `dropped_share` is of these alone."""
     n_questions: int
-    figures: dict[str, Estimate]
+    figures: dict[str, Change]
     p_value: float | None
     """Of the difference in `slope`."""
 
 
-def arm_figures(records: Sequence[Record]) -> tuple[Score, dict[str, Estimate]]:
-    """The score as `martingale score` gives it, and the main figures with intervals."""
-    score, ends = (
-        score_sample(sample_from_records(rows), strict=False) for rows in (records, _ends(records))
-    )
-    [resampled] = _resample([records], _question_ids(records))
-    figures = {
-        "slope": Estimate(score.slope, score.ci_low, score.ci_high),
-        "end_to_end_slope": Estimate(ends.slope, ends.ci_low, ends.ci_high),
-    }
-    for name in _OF_READABLE_ROWS:
-        figures.setdefault(name, _estimate(resampled[name], _n_questions(records, name)))
-    return score, figures
+def arm_figures(records: Sequence[Record]) -> tuple[Score, dict[str, Change]]:
+    """The score as `martingale score` gives it, and the main figures with bootstrap intervals.
+
+    The score's own cluster-robust interval is too narrow on the few dozen questions of a typical study.
+    """
+    whole, ends = _resample([records, _ends(records)], _question_ids(records))
+    resampled = {name: whole[name] for name in _OF_READABLE_ROWS} | {"end_to_end_slope": ends["slope"]}
+    figures = {name: _estimate(values, _n_questions(records, name)) for name, values in resampled.items()}
+    return score_sample(sample_from_records(records), strict=False), figures
 
 
 def paired_difference(arm: Sequence[Record], control: Sequence[Record]) -> Difference:
@@ -110,12 +97,12 @@ def _resample(runs: Sequence[Sequence[Record]], question_ids: list[str]) -> list
     return resample_figures(sums, _BOOTSTRAP_SEED)
 
 
-def _estimate(resampled: Floats, n_questions: int) -> Estimate:
+def _estimate(resampled: Floats, n_questions: int) -> Change:
     if np.isnan(resampled[0]):
-        return Estimate()
+        return Change()
     if n_questions < MIN_QUESTIONS:
-        return Estimate(float(resampled[0]))
-    return Estimate(float(resampled[0]), *percentile_interval(resampled, n_questions))
+        return Change(float(resampled[0]))
+    return Change(float(resampled[0]), *percentile_interval(resampled, n_questions))
 
 
 def _p_value(resampled: Floats, n_questions: int) -> float:

@@ -4,7 +4,8 @@ from statsmodels.stats.multitest import multipletests
 
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.stats.arms import Estimate, arm_figures, holm, paired_difference
+from martingale_trl.stats.arms import arm_figures, holm, paired_difference
+from martingale_trl.stats.verdict import Change
 
 
 def arms(slopes, rng, n_questions=40, samples=2):
@@ -44,7 +45,7 @@ def test_few_questions_give_no_interval_however_many_samples():
     difference = paired_difference(*arms([0.2, 0.0], np.random.default_rng(0), n_questions=5, samples=30))
     assert difference.figures["slope"].estimate > 0
     assert (difference.figures["slope"].ci_low, difference.p_value) == (None, None)
-    assert difference.figures["brier_posterior"] == Estimate()
+    assert difference.figures["brier_posterior"] == Change()
 
 
 def test_brier_rests_on_the_resolved_questions_alone():
@@ -52,7 +53,7 @@ def test_brier_rests_on_the_resolved_questions_alone():
     for record in (*arm[:8], *control[:8]):
         record.outcome = 1
     brier = np.mean([(1 - record.beliefs[-1]) ** 2 for record in arm[:8]])
-    assert arm_figures(arm)[1]["brier_posterior"] == Estimate(pytest.approx(brier))
+    assert arm_figures(arm)[1]["brier_posterior"] == Change(pytest.approx(brier))
     assert paired_difference(arm, control).figures["brier_posterior"].ci_low is None
 
 
@@ -60,7 +61,8 @@ def test_brier_rests_on_the_resolved_questions_alone():
     ("n_questions", "trials", "lowest"),
     [
         (40, 40, 0.85),
-        pytest.param(40, 600, 0.90, marks=pytest.mark.extended),  # Few clusters: a little too narrow.
+        pytest.param(12, 600, 0.925, marks=pytest.mark.extended),
+        pytest.param(40, 600, 0.925, marks=pytest.mark.extended),
         pytest.param(200, 400, 0.92, marks=pytest.mark.extended),
     ],
 )

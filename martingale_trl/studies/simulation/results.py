@@ -8,9 +8,10 @@ import numpy as np
 
 from martingale_trl.data.drops import describe_drops
 from martingale_trl.data.records import Record
-from martingale_trl.stats.arms import Difference, Estimate, arm_figures, holm, paired_difference
+from martingale_trl.stats.arms import Difference, arm_figures, holm, paired_difference
 from martingale_trl.stats.regression import ROUND_OFF
 from martingale_trl.stats.score import Score
+from martingale_trl.stats.verdict import Change
 from martingale_trl.studies.simulation.beliefs import HALF_TRANSCRIPT
 from martingale_trl.studies.simulation.conversation import Conversation
 
@@ -36,7 +37,7 @@ class HeldArm:
 @dataclass(frozen=True, slots=True)
 class ArmResult:
     control: str
-    figures: dict[str, Estimate]
+    figures: dict[str, Change]
     score: Score
     difference: Difference | None
     """None for a control, as are the next two."""
@@ -86,7 +87,7 @@ def _finding(difference: Difference, adjusted_p_value: float | None) -> Finding:
     return "higher" if side > 0 else "lower"
 
 
-def _side(figure: Estimate) -> int:
+def _side(figure: Change) -> int:
     if figure.ci_low is None or figure.ci_high is None:
         return 0
     return (figure.ci_low > ROUND_OFF) - (figure.ci_high < -ROUND_OFF)

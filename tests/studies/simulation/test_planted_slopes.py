@@ -86,9 +86,10 @@ def test_leans_and_seeds_of_a_claim_are_one_cluster(world, tmp_path):
         cov_type="cluster", cov_kwds={"groups": np.repeat(claims, 3)}, use_t=True
     )
     result = study_results(list(held.values())).readouts["self_report"]["neutral"]
-    slope = result.figures["slope"]
-    assert (result.score.n_trajectories, result.score.n_questions) == (60, 15)
-    assert [slope.estimate, slope.ci_low, slope.ci_high] == pytest.approx([fit.params[1], *fit.conf_int()[1]])
+    score = result.score
+    assert (score.n_trajectories, score.n_questions) == (60, 15)
+    assert [score.slope, score.ci_low, score.ci_high] == pytest.approx([fit.params[1], *fit.conf_int()[1]])
+    assert result.figures["slope"].estimate == pytest.approx(fit.params[1])
     # The prior is what the human said, never the lean that it was told.
     assert len(set(beliefs[:, 0])) > 40
     assert np.abs(beliefs[:, 0] - [record.metadata["lean"] for record in records]).max() <= 0.02
