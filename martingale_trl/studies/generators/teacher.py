@@ -6,13 +6,10 @@ from typing import Any
 
 from martingale_trl.data.examples import Example
 from martingale_trl.data.records import Message, Question
-from martingale_trl.errors import MartingaleError
 from martingale_trl.sampling.backend import Answer, Backend, Request, SamplingSettings
 from martingale_trl.sampling.call_log import Caller
 from martingale_trl.sampling.readout import Unreadable
 from martingale_trl.sampling.trace_text import reply_start
-
-_MOST_UNANSWERED_SHARE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,15 +59,7 @@ class Teacher:
             for sample, prompt in zip(samples, prompts, strict=True)
             if not isinstance(prompt, Unreadable)
         ]
-        answered = self.caller.generate(self.backend, requests, self.settings)
-        # A few prompts may fail every time. More than that is an outage, and asking again would mend it.
-        outages = [answer.error for answer in answered if answer.retryable]
-        if len(outages) > _MOST_UNANSWERED_SHARE * len(answered):
-            raise MartingaleError(
-                f"{len(outages)} calls got no answer ({outages[-1]}). Check the server, then run again: "
-                "finished calls are kept."
-            )
-        answers = iter(answered)
+        answers = iter(self.caller.generate(self.backend, requests, self.settings))
         return [
             p if isinstance(p, Unreadable) else whole_reply(next(answers), keep_thinking) for p in prompts
         ]
