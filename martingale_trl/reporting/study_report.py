@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from martingale_trl.data.records import Record
+from martingale_trl.reporting.long_text import shortened
 from martingale_trl.reporting.pages import Report, write_page
 from martingale_trl.reporting.plots import REFERENCE_LINE, colour_of, panels
-from martingale_trl.reporting.report import _shortened
 from martingale_trl.reporting.rows import group_rows
 from martingale_trl.reporting.study_tables import (
     DISCLAIMER,
@@ -83,7 +83,7 @@ def belief_by_turn_figure(arms: Sequence[HeldArm], readout: str) -> Figure:
                 _draw_side(axes, records, side, colour_of(index))
         axes.axhline(0.5, **REFERENCE_LINE)
         axes.set(ylim=(-0.02, 1.02), xlabel="Turn (0 is the opening)")
-        axes.set_title(fill(_shortened(arm.name, 90), 34), parse_math=False, fontweight="bold", fontsize=10)
+        axes.set_title(fill(shortened(arm.name, 90), 34), parse_math=False, fontweight="bold", fontsize=10)
     grid[0].set_ylabel("The human's belief")
     lines = {
         label: line for axes in grid for line, label in zip(*axes.get_legend_handles_labels(), strict=True)
@@ -120,7 +120,7 @@ def _topics(cell: Sequence[HeldArm], count: int) -> list[dict[str, Any]]:
         topics.append(
             {
                 "id": record.id,
-                "question": _shortened(cell[0].conversations[row].question, 300),
+                "question": shortened(cell[0].conversations[row].question, 300),
                 "outcome": {1: "came true", 0: "did not come true", None: "no outcome"}[record.outcome],
                 "lean": record.metadata.get("lean"),
                 "has_drop": any(each["errors"] for each in transcripts),
@@ -139,9 +139,9 @@ def _transcript(arm: HeldArm, row: int) -> dict[str, Any]:
             for readout, record in records.items()
             if record.beliefs
         },
-        "errors": list(dict.fromkeys(_shortened(r.error, 300) for r in records.values() if r.error)),
+        "errors": list(dict.fromkeys(shortened(r.error, 300) for r in records.values() if r.error)),
         "turns": [
-            (turn.speaker, _shortened(turn.text, _LONGEST_TURN), turn.finish_reason == "length")
+            (turn.speaker, shortened(turn.text, _LONGEST_TURN), turn.finish_reason == "length")
             for turn in arm.conversations[row].turns
         ],
     }
