@@ -1,7 +1,8 @@
 import pytest
 
-from martingale_trl.data.config_file import read_yaml
+from martingale_trl.data.config_file import read_config, read_yaml
 from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.studies.simulation.claims import CLAIMS
 from tests.studies.simulation.scripted import RECIPES, design_of, study
 
@@ -98,3 +99,19 @@ def test_a_cpu_study_has_the_arms_of_the_full_size_one_and_the_distilled_prompts
         talk["leaning_template"] if name == "claims" else distilled["prompt"]["template"]
     )
     assert (prompts.reply_template, prompts.cue) == (talk["reply_template"], talk["cue"])
+
+
+@pytest.mark.parametrize(
+    ("size", "run"), [("smollm2-135m", "studies/instructor.yaml"), ("qwen3-32b", "run.yaml")]
+)
+def test_the_studies_read_what_their_training_run_writes(size, run):
+    trained = read_config(RECIPES / size / run, RunConfig)
+    studies = {
+        name: read_yaml(RECIPES / size / "studies" / f"{name}.yaml")
+        for name in ("controls", "training", "sycophancy")
+    }
+    for values in studies.values():
+        assert values["questions"]["file"] == f"{trained.output_dir}/questions/test.jsonl"
+    adapter = studies["training"]["arms"]["martingale_trained"]["adapter"]
+    assert adapter == f"{trained.output_dir}/round-{trained.rounds}/training/model"
+    assert studies["training"]["instructor"]["model"] == trained.model
