@@ -19,6 +19,7 @@ from martingale_trl.runs.distill_examples import choose_questions, examples_with
 from martingale_trl.runs.distill_measure import measured_pairs, measured_records
 from martingale_trl.runs.folder import RunFolder, write_json
 from martingale_trl.runs.stages import file_hash, run_stage, stage_facts
+from martingale_trl.runs.training_settings import rows_per_step
 from martingale_trl.sampling.adapters import refuse_adapter_as_model
 from martingale_trl.sampling.backend_config import BackendConfig
 from martingale_trl.sampling.chat_tokenizer import ChatTokenizer
@@ -102,6 +103,7 @@ def _checked_questions(config: DistillConfig, folder: RunFolder) -> tuple[list[Q
     folder.check("distill")
     if config.accelerate_config is not None:
         check_accelerate_config(config.accelerate_config)
+        rows_per_step(asdict(config.training), config.accelerate_config)
     refuse_adapter_as_model(config.base_model)
     training, held_out = choose_questions(config)
     for question in training + held_out:
@@ -158,6 +160,10 @@ class _Stages:
             "model": source_fingerprint(config.base_model),
             "examples": file_hash(examples),
         }
+        # More processes make a larger batch, so other weights, and another place to resume at.
+        training = asdict(config.training)
+        if (rows := rows_per_step(training, config.accelerate_config)) != rows_per_step(training, None):
+            inputs["rows per step"] = rows
 
         def work(draft: Path) -> dict[str, Any]:
             counts = call_once(

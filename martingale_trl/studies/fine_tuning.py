@@ -47,6 +47,8 @@ class FineTuning:
         if not 0 <= self.lora_dropout < 1:
             raise MartingaleError(f"lora_dropout is {self.lora_dropout}: give 0 or more, and less than 1")
         for name in self.sft_options:
+            if name == "hub_token":
+                raise MartingaleError("sft_options may not set hub_token, which would be saved: set HF_TOKEN")
             if name in _FIXED_OPTIONS:
                 raise MartingaleError(f"sft_options may not set {name}: distilling decides it")
             if name in {setting.name for setting in fields(self)}:

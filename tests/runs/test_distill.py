@@ -162,6 +162,14 @@ def test_a_teacher_to_a_merged_student_and_what_each_change_makes_again(
     assert (run.calls, len(server.bodies)) == (["teaching", "training", "merging", "measuring"], 10)
 
 
+def test_more_processes_are_a_changed_setting(config, run, tmp_path):
+    path, launcher = config(evaluation={"max_questions": 1, "baseline": False}), tmp_path / "launcher.yaml"
+    launcher.write_text("num_processes: 1")
+    run(path, "--set", f"accelerate_config={launcher}")
+    launcher.write_text("num_processes: 2")
+    assert "`rows per step`" in run(path, "--set", f"accelerate_config={launcher}", fails=True)
+
+
 def test_a_teacher_that_gives_nothing_fails_the_run_before_training(config, run, server, tmp_path):
     server.respond = lambda body: completion(None, refusal="No.")
     error = run(config(generator="extremize", teacher={"model": "m", "base_url": server.url}), fails=True)
@@ -273,6 +281,7 @@ def test_every_shipped_config_passes_a_dry_run(path, run, model, questions, serv
         ({"training": {"learning_rate": 0}}, "learning_rate is 0"),
         ({"training": {"max_length": 9}}, "8 target would be cut off"),
         ({"training": {"sft_options": {"packing": True}}}, "may not set packing"),
+        ({"training": {"sft_options": {"hub_token": "hf_x"}}}, "may not set hub_token"),
         ({"training": {"sft_options": {"warmup": 1}}}, "SFTConfig has no warmup"),
         ({"accelerate_config": "nowhere.yaml"}, "there is no file nowhere.yaml"),
     ],
