@@ -2,6 +2,7 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from typing import Any
 
 from martingale_trl.cli.config_flags import add_config_arguments
@@ -32,7 +33,8 @@ def run(args: Namespace) -> None:
     if args.dry_run:
         return show_dry_run(args, dry_run([prepared]))
     result = run_rounds(prepared, redo=args.redo)
-    show(args, run_table(config.folder), result)
+    with suppress(BrokenPipeError):  # `| head` must not cancel the push.
+        show(args, run_table(config.folder), result)
     if config.hub:
         logger.info(f"Pushed to {push_run(config, config.hub)}")
 
