@@ -25,7 +25,7 @@ from martingale_trl.stats.verdict import (
 
 logger = logging.getLogger(__name__)
 
-_COMPARED = (
+COMPARED_FIGURES = (
     "slope",
     "mean_abs_update",
     "zero_update_share",
@@ -73,7 +73,7 @@ def compare_records(before: Sequence[Record], after: Sequence[Record], *, seed: 
     ]
     figures_before, figures_after = resample_figures(sums, seed)
     n_readable = min(score_before.n_questions, score_after.n_questions)
-    differences = {name: figures_after[name] - figures_before[name] for name in _COMPARED}
+    differences = {name: figures_after[name] - figures_before[name] for name in COMPARED_FIGURES}
     differences["abs_slope"] = np.abs(figures_after["slope"]) - np.abs(figures_before["slope"])
     changes = {name: _change(difference, n_readable) for name, difference in differences.items()}
 

@@ -22,21 +22,12 @@ from scipy.special import stdtrit
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.bootstrap import Figures, question_sums, resample_figures
-from martingale_trl.stats.compare import compare_records, on_shared_questions
+from martingale_trl.stats.compare import COMPARED_FIGURES, compare_records, on_shared_questions
 from martingale_trl.stats.regression import Floats
 from martingale_trl.stats.sample import sample_from_records
 from martingale_trl.stats.verdict import MIN_QUESTIONS
 
-FIGURES = (
-    "slope",
-    "abs_slope",
-    "mean_abs_update",
-    "zero_update_share",
-    "prior_sd",
-    "dropped_share",
-    "brier_prior",
-    "brier_posterior",
-)
+FIGURES = (*COMPARED_FIGURES, "abs_slope")
 
 
 @dataclass(frozen=True)
