@@ -1,4 +1,4 @@
-"""`martingale plan RECIPE`"""
+"""`martingale plan X.yaml`"""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
@@ -7,21 +7,25 @@ from martingale_trl.cli.output import libraries_to_stderr, show
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file for recipes/martingale.py")
-    parser.add_argument("--gpus", metavar="N", type=int, required=True, help="over all nodes")
+    parser.add_argument(
+        "config", metavar="X.yaml", help="a file for `martingale run`, or for recipes/martingale.py"
+    )
+    parser.add_argument(
+        "--gpus", metavar="N", type=int, help="over all nodes; a recipe needs it, a run has its own"
+    )
     parser.add_argument("--gpu_memory", metavar="GIB", type=float, required=True, help="of each GPU")
     parser.add_argument(
         "--strategy",
         choices=["ddp", "zero2", "zero3", "zero3_offload"],
-        help="default: zero3, or ddp for one GPU or a quantized model",
+        help="default: a run's own; else zero3, or ddp for one GPU or a quantized model",
     )
-    parser.add_argument("--model_name_or_path", metavar="NAME", help="in place of the recipe's")
+    parser.add_argument("--model_name_or_path", metavar="NAME", help="in place of the file's")
 
 
 def run(args: Namespace) -> None:
     with libraries_to_stderr():
         from martingale_trl.reporting.plan_table import plan_table
-        from martingale_trl.training.plan import plan_memory
+        from martingale_trl.runs.memory_plan import plan_file
 
-        plan = plan_memory(args.recipe, args.gpus, args.gpu_memory, args.strategy, args.model_name_or_path)
+        plan = plan_file(args.config, args.gpus, args.gpu_memory, args.strategy, args.model_name_or_path)
     show(args, plan_table(plan), asdict(plan))

@@ -79,10 +79,14 @@ def deciding_settings(training: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in training.items() if not key.startswith(_SPEED_ONLY)}
 
 
-def rows_per_step(training: Mapping[str, Any], accelerate_config: str | None) -> int:
-    """The global batch."""
+def count_processes(accelerate_config: str | None) -> int:
     processes = 1 if accelerate_config is None else read_yaml(accelerate_config).get("num_processes")
     if type(processes) is not int or processes < 1:
         raise MartingaleError(f"{accelerate_config} must give num_processes, as a whole number above 0.")
-    settings = with_defaults(training)
+    return processes
+
+
+def rows_per_step(training: Mapping[str, Any], accelerate_config: str | None) -> int:
+    """The global batch."""
+    settings, processes = with_defaults(training), count_processes(accelerate_config)
     return settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"] * processes

@@ -1,7 +1,8 @@
 """Whether a recipe fits on given GPUs, and what to change if not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from peft import LoraConfig
 from transformers import AutoConfig
@@ -10,7 +11,7 @@ from trl import get_peft_config
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training.memory import ModelShape, Setup, Strategy, memory_by_part
 from martingale_trl.training.models import base_of, loading, saved_adapter
-from martingale_trl.training.recipe import read_recipe_file
+from martingale_trl.training.recipe import recipe_settings
 
 _GIB = 2**30
 # An allowance for the CUDA context, NCCL and the allocator's gaps, none of which are tensors.
@@ -42,11 +43,12 @@ class Plan:
 
 
 def plan_memory(
-    recipe_file: str, gpus: int, gpu_gib: float, strategy: Strategy | None, model_name_or_path: str | None
+    values: Mapping[str, Any], recipe_file: str, gpus: int, gpu_gib: float, strategy: Strategy | None
 ) -> Plan:
+    """`values` are a recipe's keys, and `recipe_file` names their source in errors."""
     if not (gpus >= 1 and gpu_gib > 0):
         raise MartingaleError("--gpus and --gpu-memory must be above 0.")
-    model, args = read_recipe_file(recipe_file, model_name_or_path)
+    model, args = recipe_settings(values, recipe_file)
     bits = 4 if model.load_in_4bit else 8 if model.load_in_8bit else None
     if args.max_length is None:
         raise MartingaleError(f"{recipe_file}: set max_length, since the longest row decides the memory.")

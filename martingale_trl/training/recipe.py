@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -62,18 +62,23 @@ def parse_recipe(argv: Sequence[str] | None = None) -> Recipe:
     return recipe
 
 
-def read_recipe_file(path: str, model_name_or_path: str | None) -> tuple[ModelArguments, Namespace]:
-    """A recipe's values without a `MartingaleConfig`, which would insist on the hardware that they name."""
-    parser = TrlParser(_SECTIONS)
+def read_recipe_file(path: str) -> dict[str, Any]:
+    """The file's plain values, read as TRL's parser reads them."""
     with _blaming(path):
         values = yaml.safe_load(Path(path).read_text(encoding="utf-8"))
         if not isinstance(values, dict):
             raise ValueError("it must hold `setting: value` lines.")
-        values.pop("env", None)
+    values.pop("env", None)
+    return values
+
+
+def recipe_settings(values: Mapping[str, Any], place: str) -> tuple[ModelArguments, Namespace]:
+    """With the defaults, but no `MartingaleConfig`, which would insist on the hardware that they name."""
+    parser = TrlParser(_SECTIONS)
+    with _blaming(place):
         if unknown := parser.set_defaults_with_config(**values)[::2]:
             raise ValueError(f"unknown settings {', '.join(n[2:] for n in unknown)}. Check their spelling.")
         settings = parser.parse_args([])
-        settings.model_name_or_path = model_name_or_path or settings.model_name_or_path
         model = ModelArguments(**{f.name: getattr(settings, f.name) for f in fields(ModelArguments)})
     _require_model(model)
     return model, settings

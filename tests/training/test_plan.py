@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
+from peft import LoraConfig
 from transformers import Qwen3Config
 
 from benchmarks.tensor_memory import TensorMemory
@@ -76,6 +78,60 @@ def test_qwen3_32b_fits_on_eight_80_gib_gpus(plan):
     assert found["parameters"] - lora_weights == pytest.approx(32.8e9, rel=0.002)
     assert found["parts_gib"]["weights"] == pytest.approx(2 * found["parameters"] / 8 / 2**30)
     assert (found["fits"], found["changes"]) == (True, [])
+
+
+def plan_of_run(folder, capsys, *flags, launch=None, **settings):
+    Qwen3Config(**SMALL, head_dim=8, num_key_value_heads=8).save_pretrained(folder / "model")
+    run = {"model": str(folder / "model"), "output_dir": "out", "questions": {"file": "none.jsonl"}}
+    run["accelerate_config"] = launch and str(RECIPE.parents[2] / f"accelerate_configs/{launch}.yaml")
+    (folder / "run.yaml").write_text(json.dumps(run | settings))
+    main(["plan", str(folder / "run.yaml"), "--gpu_memory", "80", "--json", *flags])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("launch", "gpus", "strategy"),
+    [
+        (None, 1, "ddp"),
+        ("multi_gpu", 8, "ddp"),
+        ("zero2", 8, "zero2"),
+        ("zero3", 8, "zero3"),
+        ("zero3_offload", 8, "zero3_offload"),
+    ],
+)
+def test_a_runs_file_is_planned_as_the_recipe_that_it_launches(
+    plan, tmp_path, capsys, launch, gpus, strategy
+):
+    recipe = yaml.safe_load(RECIPE.read_text())
+    sizing = ("use_peft", "lora_", "bf16", "max_length", "per_device_train", "activation_")
+    training = {key: value for key, value in recipe.items() if key.startswith(sizing)}
+    found = plan_of_run(tmp_path, capsys, launch=launch, training=training)
+    assert found == plan("--gpus", str(gpus), "--gpu_memory", "80", "--strategy", strategy, "--json")
+
+
+def test_a_runs_plan_follows_its_adapter_its_later_rounds_and_the_flags(tmp_path, capsys, caplog):
+    def has_reference(**settings):
+        return "reference" in plan_of_run(tmp_path, capsys, **settings)["parts_gib"]
+
+    assert has_reference(rounds=2)
+    assert not has_reference(rounds=1)
+    assert not has_reference(rounds=2, training={"reward_mode": "projection"})
+    adapter = LoraConfig(r=2, target_modules=["q_proj"], base_model_name_or_path=str(tmp_path / "model"))
+    adapter.save_pretrained(tmp_path / "adapter")
+    found = plan_of_run(tmp_path, capsys, "--gpus", "4", launch="zero2", adapter=str(tmp_path / "adapter"))
+    assert (found["trained_parameters"], found["gpus"]) == (4 * 2 * (64 + 64), 4)
+    assert "trains on 8 GPU(s)" in caplog.text
+
+
+def test_what_a_file_leaves_open_is_asked_for(plan, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        plan("--gpu_memory", "80")
+    assert "Add --gpus" in capsys.readouterr().err
+    own = {"distributed_type": "DEEPSPEED", "num_processes": 2, "deepspeed_config": {"zero_stage": 1}}
+    (tmp_path / "own.yaml").write_text(json.dumps(own))
+    with pytest.raises(SystemExit, match="1"):
+        plan_of_run(tmp_path, capsys, accelerate_config=str(tmp_path / "own.yaml"))
+    assert "with --strategy" in capsys.readouterr().err
 
 
 def test_the_advised_changes_do_fit(plan):

@@ -1,0 +1,74 @@
+"""`martingale plan`: the memory that a recipe needs, or the training stages of a run."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from martingale_trl.data.config_file import read_config, read_yaml
+from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.run_config import RunConfig
+from martingale_trl.runs.training_settings import count_processes, with_defaults
+from martingale_trl.stats.rewards import PROJECTION
+from martingale_trl.training.memory import Strategy
+from martingale_trl.training.plan import Plan, plan_memory
+from martingale_trl.training.recipe import read_recipe_file
+
+logger = logging.getLogger(__name__)
+
+_RUN_KEYS = {"model", "training"}
+# By ZeRO's stage, and where the optimiser and the weights are offloaded to.
+_ZERO: dict[tuple[Any, str, str], Strategy] = {
+    (2, "none", "none"): "zero2",
+    (3, "none", "none"): "zero3",
+    (3, "cpu", "cpu"): "zero3_offload",
+}
+
+
+def plan_file(
+    path: str, gpus: int | None, gpu_gib: float, strategy: Strategy | None, model_name_or_path: str | None
+) -> Plan:
+    """What is given wins over the file."""
+    values = read_recipe_file(path)
+    if not _RUN_KEYS & values.keys():
+        if gpus is None:
+            raise MartingaleError(f"{path} is a recipe, which names no number of GPUs. Add --gpus.")
+        values |= {"model_name_or_path": model_name_or_path} if model_name_or_path else {}
+        return plan_memory(values, path, gpus, gpu_gib, strategy)
+    config = read_config(path, RunConfig)
+    if model_name_or_path and config.adapter:
+        raise MartingaleError(
+            f"{path} has an adapter, which names its model. Leave out --model_name_or_path."
+        )
+    config = replace(config, model=model_name_or_path or config.model)
+    processes = count_processes(config.accelerate_config)
+    if gpus is not None and gpus != processes:
+        logger.warning(f"{path} trains on {processes} GPU(s). For {gpus}, change its accelerate_config.")
+    if strategy is None and config.accelerate_config is not None:
+        strategy = _strategy_of(config.accelerate_config)
+    return plan_memory(_largest_round(config), path, processes if gpus is None else gpus, gpu_gib, strategy)
+
+
+def _largest_round(config: RunConfig) -> dict[str, Any]:
+    """As a recipe. Later rounds of full fine-tuning load the first model too, as their KL reference."""
+    values, model = with_defaults(config.training), str(Path(config.model).expanduser())
+    has_kl = values.get("reward_mode") != PROJECTION if values.get("beta") is None else values["beta"] != 0
+    if config.rounds > 1 and not config.trains_adapter and has_kl and values.get("kl_reference") != "start":
+        values["ref_model_name_or_path"] = values.get("ref_model_name_or_path") or model
+    return values | {"model_name_or_path": str(Path(config.adapter or model).expanduser())}
+
+
+def _strategy_of(accelerate_config: str) -> Strategy:
+    launch = read_yaml(accelerate_config)
+    kind, zero = launch.get("distributed_type"), launch.get("deepspeed_config") or {}
+    if kind in ("NO", "MULTI_GPU"):
+        return "ddp"
+    optimizer, weights = (
+        str(zero.get(f"offload_{part}_device") or "none") for part in ("optimizer", "param")
+    )
+    if kind == "DEEPSPEED" and (strategy := _ZERO.get((zero.get("zero_stage"), optimizer, weights))):
+        return strategy
+    raise MartingaleError(
+        f"{accelerate_config} is not plainly one of ddp, {', '.join(_ZERO.values())}. "
+        "Name the nearest with --strategy."
+    )
