@@ -79,7 +79,7 @@ class Tracker:
     def __init__(self, settings: WandbSettings | None, folder: Path, config: Mapping[str, Any]) -> None:
         check_wandb(settings)
         self._settings, self._folder, self._config = settings, folder, _without_secrets(config)
-        self._journal = _Journal(folder / "journal.json")
+        self._journal = _Journal(folder / "journal.json", self._config)
         self._run: Any = None
         self._next_step = 0
         self.fault: str | None = None
@@ -93,6 +93,9 @@ class Tracker:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._settings is not None and error_type is None:
+            with self._surviving():
+                self._adopt_config()
         with self._surviving():
             self._finish(exit_code=0 if error_type is None else 1)
         if self.fault is not None:
@@ -147,13 +150,23 @@ class Tracker:
 
     def _add(self, key: str, rows: list[Row]) -> None:
         run_id = self._journal.run_id
-        self._journal.add(key, rows)
+        is_new = self._journal.add(key, rows)
         if self._journal.run_id != run_id:
             logger.warning(
                 f"The results of `{key}` have changed, so a new W&B run takes the old one's place."
             )
             self._finish(exit_code=0)
+        if is_new:
+            self._adopt_config()
         self._send()
+
+    def _adopt_config(self) -> None:
+        """Not on opening: a refused or redone command would put its settings on the old results."""
+        if self._journal.config != self._config:
+            self._journal.config = self._config
+            self._journal.save()
+            if self._run is not None:
+                self._run.config.update(self._config, allow_val_change=True)
 
     def _send(self) -> None:
         if self.fault is not None:  # Each new try could wait out a timeout.
@@ -188,7 +201,7 @@ class Tracker:
                 finish_timeout_raises=True,
             ),
         )
-        run.config.update(self._config, allow_val_change=True)
+        run.config.update(self._journal.config, allow_val_change=True)
         run.define_metric("train/*", step_metric=_GLOBAL_STEP)
         for prefix in ("eval", "test"):
             run.define_metric(f"{prefix}/*", step_metric="round")
@@ -232,8 +245,10 @@ class Tracker:
 class _Journal:
     """Rows in the order they were logged, under the keys of their stages."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, config: Row) -> None:
         self._path = path
+        self.config = config
+        """The settings that the rows were made with."""
         self._stages: dict[str, list[Row]] = {}
         self._current: set[str] = set()
         """Stages that this process has logged, which a change in another does not outdate."""
@@ -245,30 +260,34 @@ class _Journal:
             stored = json.loads(self._path.read_bytes())
             if stored["format_version"] == _FORMAT_VERSION:
                 self.run_id, self._stages = stored["run_id"], dict(stored["stages"])
+                self.config = stored.get("config", self.config) if self._stages else self.config
                 return
         if self._path.exists():
             logger.warning(f"{self._path} cannot be read, so a new W&B run begins.")
-        self._save()
+        self.save()
 
     def rows(self, before: str | None = None) -> list[Row]:
         return [row for rows in self._before(before).values() for row in rows]
 
-    def add(self, key: str, rows: list[Row]) -> None:
-        if key in self._stages and fingerprint(rows) != fingerprint(self._stages[key]):  # NaN != NaN
+    def add(self, key: str, rows: list[Row]) -> bool:
+        """Whether the journal lacked these rows."""
+        is_new = fingerprint(rows) != fingerprint(self._stages.get(key))  # NaN != NaN
+        if is_new and key in self._stages:
             kept = (self._before(key).keys() | self._current) - {key}
             self._stages = {each: old for each, old in self._stages.items() if each in kept}
             self.run_id = _new_run_id()
         self._current.add(key)
         self._stages[key] = rows
-        self._save()
+        self.save()
+        return is_new
 
     def _before(self, key: str | None) -> dict[str, list[Row]]:
         keys = list(self._stages)
         return {each: self._stages[each] for each in keys[: keys.index(key) if key in keys else None]}
 
-    def _save(self) -> None:
-        stored = {"format_version": _FORMAT_VERSION, "run_id": self.run_id, "stages": self._stages}
-        write_lines(self._path, [json.dumps(stored)])
+    def save(self) -> None:
+        stored = {"run_id": self.run_id, "config": self.config, "stages": self._stages}
+        write_lines(self._path, [json.dumps({"format_version": _FORMAT_VERSION, **stored})])
 
 
 def _new_run_id() -> str:

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -107,6 +108,27 @@ def test_a_redone_round_begins_a_new_run_with_the_rounds_before_it(tmp_path):
     train(tmp_path, 1.0, 8.0)
     [new] = [run for run in tmp_path.glob("wandb/offline-run-*") if old not in run.name]
     assert losses(new) == [(0, 1, 1.0), (1, 2, 0.5), (2, 3, 8.0), (3, 4, 4.0)]
+
+
+def test_results_keep_the_settings_that_made_them(tmp_path):
+    def start(beta, *first_losses, is_refused=False):
+        with suppress(MartingaleError), Tracker(SETTINGS, tmp_path, {"beta": beta}) as tracker:
+            for number, loss in enumerate(first_losses, 1):
+                tracker.log_training(number, log_history(loss))
+            if is_refused:
+                raise MartingaleError("made with other settings")
+        assert tracker.fault is None
+        return {
+            history(run)[0]["train/loss"]: as_dict(i for each in read_log(run) for i in each.config.update)[
+                "beta"
+            ]
+            for run in tmp_path.glob("wandb/offline-run-*")
+        }
+
+    assert start(0.1, 1.0) == {1.0: 0.1}
+    assert start(0.2, 1.0, is_refused=True) == {1.0: 0.1}
+    assert start(0.3, 8.0) == {1.0: 0.1, 8.0: 0.3}
+    assert start(0.4, 8.0) == {1.0: 0.1, 8.0: 0.4}  # A setting that changes no result
 
 
 def test_new_test_results_keep_the_rounds_that_extended_the_run(tmp_path):
