@@ -229,12 +229,21 @@ def steps_per_round(settings: CurriculumSettings, *, rounds: int, rows: int, row
             f"{rows} training rows do not fill one step of {rows_per_step}. Add questions or samples, "
             "lower the batch size, or set steps_per_round."
         )
-    if (staged := _parse(settings.schedule)[-1].end) > rounds * steps:
+    stages = _parse(settings.schedule)
+    if (staged := stages[-1].end) > rounds * steps:
         raise MartingaleError(
             f"The schedule {settings.schedule!r} takes {staged} steps, but {rounds} rounds of {steps} steps "
             f"make {rounds * steps}. Set steps_per_round to {math.ceil(staged / rounds)}, add rounds, or "
             "shorten the stages."
         )
+    # `unfiltered` holds the buckets' questions too. In one round, both would train on the same rows.
+    for before, after in pairwise(stages):
+        if (UNFILTERED in before.weights) != (UNFILTERED in after.weights) and before.end % steps:
+            raise MartingaleError(
+                f"The schedule {settings.schedule!r} changes at step {before.end}, inside a round of {steps} "
+                f"steps, and {UNFILTERED} cannot share a round with a bucket. Make that step a multiple of "
+                "steps_per_round."
+            )
     return steps
 
 
@@ -279,6 +288,8 @@ def _parse(schedule: str) -> list[_Stage]:
     if not is_staged:
         if len(dict(amounts)) < len(amounts):
             raise refuse("a bucket comes twice")
+        if len(amounts) > 1 and UNFILTERED in dict(amounts):
+            raise refuse(f"{UNFILTERED} holds every bucket, so give each bucket its own weight")
         return [_Stage(dict(amounts), end=0)]
     stages: list[_Stage] = []
     for name, steps in amounts:

@@ -170,6 +170,7 @@ def test_a_short_bucket_repeats_rows_and_says_so(caplog):
         "easy=nan",
         "easy=1,easy=2",
         "easy=1,hard:2",
+        "unfiltered=1,hard=1",
     ],
 )
 def test_a_bad_schedule_is_refused(schedule):
@@ -189,6 +190,15 @@ def test_a_curriculum_that_cannot_hold_is_refused():
         in_order({"share_prompts": True})
     with pytest.raises(MartingaleError, match="took 39 rows"):
         curriculum("easy").plan(1).check_trained(rows=39, steps=10)
+
+
+def test_unfiltered_shares_no_round_with_a_bucket():
+    """Both would take the same rows, and no count would show it."""
+    for schedule in ("easy:2,unfiltered:2", "unfiltered:6,hard:2"):
+        with pytest.raises(MartingaleError, match="multiple of steps_per_round"):
+            curriculum(schedule, 4)
+    made = curriculum("easy:1,hard:3,unfiltered:4", 4)
+    assert [set(made.plan(number).slots) for number in (1, 2)] == [{"easy", "hard"}, {"unfiltered"}]
 
 
 def test_settings_come_from_yaml_values():
