@@ -116,7 +116,8 @@ def unknown_setting(key: str, known: Iterable[str], section: str = "") -> Martin
 def _parse(text: str, place: str) -> Any:
     try:
         values = yaml.load(text, _Loader)
-        json.dumps(values, default=str)  # An alias can make a section hold itself.
+        # An alias can make a section hold itself, and no stage's file can store 1e999.
+        json.dumps(values, default=str, allow_nan=False)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
         raise MartingaleError(f"{place}{line}: {error.problem}.") from None

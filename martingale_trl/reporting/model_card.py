@@ -14,7 +14,7 @@ PLOT_NAME = "prior_against_update.png"
 
 # Only these reach the card. Other settings can hold paths, prompts, addresses or keys.
 _SHOWN_SETTINGS = (
-    "rounds", "best_round", "readout", "samples_per_question", "schedule", "steps_per_round",
+    "rounds", "chosen_round", "readout", "samples_per_question", "schedule", "steps_per_round",
     "reward_mode", "shuffle_rewards", "info_coef", "combined_weight", "brier_source", "scale_rewards",
     "reward_scale", "answer_credit_tokens", "beta", "kl_reference", "clip_epsilon", "learning_rate",
     "lora_r", "lora_alpha", "seed",

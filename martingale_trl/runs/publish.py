@@ -16,10 +16,21 @@ def push_run(config: RunConfig, hub: HubSettings) -> str:
     chosen, tested = result["chosen_round"], tested_rollouts(folder, result)
     if chosen is None:
         raise MartingaleError(f"nothing was pushed to {hub.hub_model_id}. {result['reason']}")
-    if tested and result["rounds"][chosen]["against_start"]["verdict"] == "gamed":
-        raise MartingaleError(f"nothing was pushed to {hub.hub_model_id}: round {chosen} was judged gamed.")
-    method = config.training | (asdict(config.curriculum) if config.curriculum else {})
-    method |= {"rounds": result["rounds"][-1]["round"], "best_round": chosen, "seed": config.seed}
+    if tested:
+        for part, comparison in (
+            ("validation", result["rounds"][chosen]["against_start"]),
+            ("test", result["test"]),
+        ):
+            if comparison["verdict"] == "gamed":
+                raise MartingaleError(
+                    f"nothing was pushed to {hub.hub_model_id}: round {chosen} was judged gamed on the "
+                    f"{part} questions."
+                )
+    # A starting adapter keeps its own LoRA settings, whatever the file says.
+    used = {key: value for key, value in config.training.items() if not (config.adapter and "lora_" in key)}
+    method = {"reward_mode": "martingale"} | used  # The trainer's default
+    method |= asdict(config.curriculum) if config.curriculum else {}
+    method |= {"rounds": result["rounds"][-1]["round"], "chosen_round": chosen, "seed": config.seed}
     method |= {"readout": config.readout, "samples_per_question": config.rollouts.samples_per_question}
     return push_model(
         hub,

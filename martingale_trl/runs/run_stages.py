@@ -26,14 +26,14 @@ from martingale_trl.studies.curriculum import RoundPlan
 
 logger = logging.getLogger(__name__)
 
-_SPEED_ONLY = {"api_key_env", "batch_size", "max_retries", "timeout", *CAPACITY_ARGS}
+_SPEED_ONLY = {"api_key_env", "batch_size", "hf_token", "max_retries", "timeout", *CAPACITY_ARGS}
 
 
 @dataclass(frozen=True)
 class SharedStart:
-    """Where a sweep keeps the starting policy's rollouts and readings, and the seed that draws them."""
+    """The sweep that keeps the starting policy's rollouts and readings, and the seed that draws them."""
 
-    path: Path
+    sweep: RunFolder
     seed: int
 
 
@@ -156,6 +156,9 @@ class RunStages:
             "rollouts": file_hash(rollouts / RECORDS),
             **self._weight_hashes(round_number - 1),
         }
+        if plan is not None and round_number == 1 and prepared.stored_rollouts is not None:
+            # Sampled rollouts change with the buckets. Stored ones do not.
+            inputs["buckets"] = {name: _hash(list(pool)) for name, pool in plan.pools.items()}
         path = self._stage(self._folder.of_round(round_number, "training"), inputs, train)
         shutil.rmtree(TrainingFolder(path).checkpoints, ignore_errors=True)
         return path
@@ -196,6 +199,8 @@ class RunStages:
         if not is_finished(path, inputs, redo=self._redo):
             self._check_once()
             self._folder.result.unlink(missing_ok=True)
+            if self._shared:
+                self._shared.sweep.result.unlink(missing_ok=True)
         self.used.append(path)
         return run_stage(path, inputs, timed, redo=self._redo)
 
@@ -246,7 +251,7 @@ class RunStages:
             if self._shared is None or round_number > 0:
                 return sample(draft, draft) | count_calls(draft)
             # One log serves every run whose start draws alike, whichever questions each asks.
-            calls = self._shared.path / fingerprint(recordable(deciding))[:12]
+            calls = self._shared.sweep.shared_start / fingerprint(recordable(deciding))[:12]
             request = asked | {"samples_per_question": job.samples_per_question}
             shared = run_stage(
                 calls / fingerprint(request)[:12], deciding | request, lambda to: sample(to, calls)

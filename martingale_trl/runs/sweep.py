@@ -93,7 +93,7 @@ def prepare_sweep(sweep: Sweep) -> dict[tuple[str, int], Prepared]:
 def run_sweep(sweep: Sweep, *, redo: bool = False) -> dict[str, Any]:
     """Do whatever is missing, failed runs included, and return result.json. A wrong setting stops all."""
     folder, prepared = sweep.folder, prepare_sweep(sweep)
-    shared = SharedStart(folder.shared_start, sweep.start_seed)
+    shared = SharedStart(folder, sweep.start_seed)
     with folder.claim("sweep"):
         unfinished = {
             key: run for key, run in prepared.items() if redo or not run.config.folder.result.exists()
@@ -125,7 +125,8 @@ def run_sweep(sweep: Sweep, *, redo: bool = False) -> dict[str, Any]:
             if run["error"] is None
         }
         write_json(
-            folder.receipt, {"start": {"seed": shared.seed, **count_calls(shared.path)}, "runs": receipts}
+            folder.receipt,
+            {"start": {"seed": shared.seed, **count_calls(folder.shared_start)}, "runs": receipts},
         )
         write_sweep_report(folder, folder.report, result)
         write_json(folder.result, result)

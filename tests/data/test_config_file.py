@@ -78,7 +78,7 @@ def test_a_fault_is_named(tmp_path, text, message):
     assert message in str(caught.value)
 
 
-@pytest.mark.parametrize("override", ["rounds", "a..b=1", "=1", "sizes=[1"])
+@pytest.mark.parametrize("override", ["rounds", "a..b=1", "=1", "sizes=[1", "rate=1e999"])
 def test_a_malformed_override_is_refused(override):
     with pytest.raises(MartingaleError, match="--set"):
         with_overrides({}, [override])

@@ -9,13 +9,27 @@ from dataclasses import replace
 import pytest
 
 from martingale_trl.cli.main import main
+from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
+from martingale_trl.errors import MartingaleError
 from martingale_trl.runs import sampling_job, training_job
-from martingale_trl.runs.folder import read_json
+from martingale_trl.runs.folder import read_json, write_json
+from martingale_trl.runs.hub import HubSettings
+from martingale_trl.runs.publish import push_run
+from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.usage import cached_revision
 from tests.runs.fake_hub import serving_hub
 from tests.runs.offline_wandb import history, offline_wandb
-from tests.runs.tiny_run import adapter_gap, copy_of, findings, refusal, run, stages_made, write_questions
+from tests.runs.tiny_run import (
+    adapter_gap,
+    copy_of,
+    findings,
+    refusal,
+    run,
+    stages_made,
+    write_config,
+    write_questions,
+)
 from tests.training.forecaster import save_forecaster
 
 LOGGED = ("eval/slope", "test/slope", "train/global_step", "train/logprob_gap")
@@ -167,6 +181,71 @@ def test_the_projection_runs_with_its_own_defaults(settings, tmp_path, calls):
     assert result["test"]["changes"]["slope"]["estimate"] < 0
 
 
+@pytest.mark.parametrize(
+    "own",
+    [{}, {"projection_mean_abs_update": 0.2}, {"projection_guards": False}],
+    ids=["kept", "the user's wins", "no guards"],
+)
+def test_later_projection_rounds_hold_the_first_rounds_guard_figures(settings, tmp_path, calls, own):
+    reward = {"reward_mode": "projection", "scale_rewards": "none", "answer_credit_tokens": None}
+    run(tmp_path / "run", settings, **QUICK | {"rounds": 3}, train_only=True, training=reward | own)
+    sizes = [
+        abs(r.beliefs[1] - r.beliefs[0]) for r in records(tmp_path / "run", "round-1/rollouts") if r.beliefs
+    ]
+    kept = {
+        "projection_mean_abs_update": sum(sizes) / len(sizes),
+        "projection_zero_update_share": sum(size < 0.02 for size in sizes) / len(sizes),
+    }
+    first, second, third = (
+        {key: value for key, value in call[1].settings.items() if key.startswith("projection_")}
+        for call in calls
+        if call[0] == "train"
+    )
+    assert first == own
+    assert second == third == pytest.approx(own if "projection_guards" in own else kept | own)
+
+
+def test_a_new_hub_token_redoes_nothing(finished, settings, tmp_path, calls):
+    token = {"backend_options": {"engine_args": {"hf_token": "hf_new"}}}
+    result = run(copy_of(finished, tmp_path), settings, policy=token)
+    assert (calls, result) == ([], read_json(finished / "result.json"))
+
+
+def test_stored_rollouts_are_trained_on_again_when_the_buckets_change(finished, settings, tmp_path, calls):
+    stored = {
+        "rounds": 1,
+        "train_only": True,
+        "rollouts": {"file": str(finished / "round-1/rollouts/records.jsonl"), "samples_per_question": 1},
+        "curriculum": {"schedule": "easy", "steps_per_round": 1},
+        "training": {"share_prompts": False},
+    }
+    run(tmp_path / "run", settings, **stored)
+    calls.clear()
+    run(tmp_path / "run", settings, "--redo", **stored, sampling={"temperature": 0.5})
+    assert stages_made(calls) == ["round-0/difficulty", "round-1/training"]
+
+
+@pytest.mark.parametrize("part", ["validation", "test"])
+def test_a_gamed_round_is_not_pushed(finished, settings, tmp_path, monkeypatch, part):
+    folder, result = copy_of(finished, tmp_path), read_json(finished / "result.json")
+    (result["test"] if part == "test" else result["rounds"][2]["against_start"])["verdict"] = "gamed"
+    write_json(folder / "result.json", result)
+    config = read_config(write_config(tmp_path / "run.yaml", settings), RunConfig)
+    with serving_hub(monkeypatch) as hub, pytest.raises(MartingaleError, match=f"gamed on the {part}"):
+        push_run(config, HubSettings("me/x"))
+    assert hub.repos == {}
+
+
+def test_a_closed_output_does_not_cancel_the_push(finished, settings, tmp_path, calls, monkeypatch):
+    def broken(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("martingale_trl.cli.run.show", broken)
+    with serving_hub(monkeypatch) as hub:
+        run(copy_of(finished, tmp_path), settings, hub={"hub_model_id": "me/x"})
+    assert "adapter_model.safetensors" in hub.repos["me/x"].files
+
+
 def test_train_only_from_stored_rollouts_and_an_adapter(finished, settings, tmp_path, calls, capsys):
     stored = {"file": str(finished / "round-1/rollouts/records.jsonl")}
     start = {"adapter": str(finished / "round-1/training/model"), "rollouts": stored, "rounds": 1}
@@ -247,6 +326,8 @@ def test_one_wandb_run_spans_the_rounds_and_a_failed_push_is_repeated(
         == (folder / result["weights"] / "adapter_model.safetensors").read_bytes()
     )
     assert f"{result['test']['after']['slope']:+.3f}" in files["README.md"].decode()
+    card, default = files["README.md"].decode().replace("\\", ""), training_job.MartingaleConfig.reward_mode
+    assert ("| chosen_round | 2 |" in card, f"| reward_mode | {default} |" in card) == (True, True)
     assert not any("rollouts" in name for name in files)
     [offline] = folder.glob("tracking/wandb/offline-run-*")
     logged = {name: [row[name] for row in history(offline) if name in row] for name in LOGGED}

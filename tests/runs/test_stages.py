@@ -1,7 +1,9 @@
 import json
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from martingale_trl.errors import MartingaleError
@@ -49,6 +51,44 @@ def test_a_draft_is_never_finished_under_other_inputs(tmp_path):
 def test_a_key_among_the_inputs_is_not_stored(tmp_path):
     stage = run_stage(tmp_path / "s", {"options": {"extra_body": {"k": "sk-SECRET"}}}, append(""))
     assert "SECRET" not in (stage / "stage.json").read_text()
+
+
+def test_a_stage_whose_inputs_may_hold_a_key_resumes(tmp_path):
+    inputs = {"judge": {"extra_body": {"k": "sk-SECRET"}}}
+    with pytest.raises(KeyboardInterrupt):
+        run_stage(tmp_path / "s", inputs, append("a", fails=True))
+    for text in "bc":
+        stage = run_stage(tmp_path / "s", inputs, append(text))
+    assert (stage / "log").read_text() == "ab"
+    with pytest.raises(MartingaleError, match=r"`judge\.extra_body` was"):
+        run_stage(stage, {"judge": {"extra_body": {"k": "other"}}}, append("d"))
+
+
+@dataclass
+class Section:
+    setting: object
+
+
+_INPUTS = st.recursive(
+    st.none() | st.integers() | st.floats(0, 1) | st.text(max_size=3),
+    lambda inner: (
+        st.tuples(inner, inner)
+        | st.builds(Section, inner)
+        | st.dictionaries(st.sampled_from(["n", 1]), inner)
+        | st.dictionaries(st.sampled_from(["extra_body", "hf_token"]), st.text(max_size=3))
+        | st.just(Path("a/b"))
+    ),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=60, deadline=None)
+@given(_INPUTS)
+def test_any_inputs_are_known_again(tmp_path_factory, value):
+    path = tmp_path_factory.mktemp("stage") / "s"
+    for text in "ab":
+        run_stage(path, {"value": value}, append(text))
+    assert (path / "log").read_text() == "a"
 
 
 @given(st.lists(st.text() | st.sampled_from(["..", "a", "A", "a/b", "a.partial", "é"]), unique=True))

@@ -63,6 +63,15 @@ def test_arms_share_the_start_and_a_failed_run_is_shown_and_retried_alone(settin
     line = refusal(capsys, folder, settings, "--set", "training.beta=1", command="sweep", **SWEEP)
     assert ("`training.beta`" in line, read_json(folder / "result.json")) == (True, result)
 
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training_job, "train", interrupt)
+        with pytest.raises(SystemExit, match="130"):
+            run(folder, settings, "--set", "rounds=2", command="sweep", **SWEEP)
+    assert not (folder / "result.json").exists()
+
 
 def test_a_staged_curriculum_trains_on_its_buckets_in_order(settings, tmp_path, calls):
     batch = {"per_device_train_batch_size": 16, "share_prompts": False}
