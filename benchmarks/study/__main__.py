@@ -34,7 +34,7 @@ def run_study(work: Path) -> list[Result]:
     cells = [Cell("cut", "entrenched", arm, s, rates[arm]) for arm, n in SEEDS.items() for s in range(n)]
     cells += [Cell("cut", b, winner, s, rates[winner]) for b, n in OTHER_BIASES.items() for s in range(n)]
     # A rate that tuning did not choose. Its test results have been seen, so they are shown.
-    cells += [Cell("cut", "entrenched", "projection", seed, 1e-3) for seed in range(2)]
+    cells += [Cell("cut", "entrenched", "projection", seed, 1e-3) for seed in range(3)]
     cells += [
         Cell("whole", "entrenched", arm, 0, rates[arm]) for arm in dict.fromkeys((winner, "A", PROMPT_ARM))
     ]
