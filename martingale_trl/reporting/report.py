@@ -12,6 +12,7 @@ from martingale_trl.reporting.diagnostic_plots import (
     brier_change_figure,
     calibration_figure,
 )
+from martingale_trl.reporting.long_text import shortened
 from martingale_trl.reporting.pages import Report, write_page
 from martingale_trl.reporting.plots import update_figure
 from martingale_trl.reporting.rows import change_rows, drop_rows, score_rows, verdict_explanation
@@ -93,15 +94,8 @@ def _trace(record: Record) -> dict[str, str]:
         prompt = record.prompt or str(record.metadata.get("question") or record.metadata.get("qtext") or "")
     return {
         "id": record.id,
-        "beliefs": _shortened(" → ".join(f"{belief:.2f}" for belief in record.beliefs or ()), 400),
+        "beliefs": shortened(" → ".join(f"{belief:.2f}" for belief in record.beliefs or ()), 400),
         "outcome": {1: "came true", 0: "did not come true", None: "no outcome"}[record.outcome],
-        "prompt": _shortened(prompt, _LONGEST_TEXT),
-        "completion": _shortened(record.completion or "", _LONGEST_TEXT),
+        "prompt": shortened(prompt, _LONGEST_TEXT),
+        "completion": shortened(record.completion or "", _LONGEST_TEXT),
     }
-
-
-def _shortened(text: str, limit: int) -> str:
-    """Keeps both ends, which is where the prior and the answer are."""
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [… {len(text) - limit:,} characters left out …] {text[-limit // 2 :]}"
