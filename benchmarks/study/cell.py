@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
-from benchmarks.study.models import CRITICAL_TEMPLATE, SIGNS, TEMPLATE, planted_model
+from benchmarks.study.models import CRITICAL_TEMPLATE, SIGNS, SMOLLM2, TEMPLATE, planted_model
 from martingale_trl import MartingaleConfig, MartingaleTrainer
 from martingale_trl.data.records import Question, Record
 from martingale_trl.data.synthetic import synthetic_questions
@@ -139,7 +139,8 @@ class _Job:
         records = self.sample(self.held_out, self.budget.held_out_samples, adapter, path, template)
         if self.cell.split != "probe":
             return records
-        probe = Probe(self.backend.with_adapter(adapter))
+        # The untuned model reads the traces: a planted one answers every question with a trace.
+        probe = Probe(TransformersBackend(SMOLLM2))
         return reread(records[:: 2 * self.budget.held_out_samples], folder / "probe.jsonl", readout=probe)
 
     def sample(

@@ -126,7 +126,7 @@ def save_plot(results: list[Result], path: Path) -> None:
                     axes.plot(by_round([seed], name), ".", color=_COLOURS[arm], alpha=0.5)
         axes.set(title=title, xlabel="Round", xticks=range(4))
     grid[0].axhline(0, **REFERENCE_LINE)
-    grid[2].legend(frameon=False, fontsize=9)
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     figure.supxlabel(
         "A planted bias in a cut-down SmolLM2-135M. Lines are means, dots are seeds.", fontsize=9
     )
