@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import asdict, fields, make_dataclass
+from inspect import get_annotations
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, get_args
@@ -99,7 +101,10 @@ def _arguments(settings: Mapping[str, Any]) -> tuple[ModelArguments, MartingaleC
 
 
 def _check_keys_and_types(settings: Mapping[str, Any]) -> None:
-    types = {f.name: f.type for kind in (ModelArguments, MartingaleConfig) for f in fields(kind) if f.init}
+    # Not the fields' own types, which TRL's parser narrows in place for the rest of the process.
+    kinds = (ModelArguments, MartingaleConfig)
+    declared = ChainMap(*(get_annotations(base) for kind in kinds for base in kind.__mro__))
+    types = {f.name: declared[f.name] for kind in kinds for f in fields(kind) if f.init}
     for key in settings:
         if key not in types:
             raise unknown_setting(key, types, "training.")

@@ -10,6 +10,7 @@ from datasets import Dataset, DatasetDict
 from peft import PeftModel
 
 from martingale_trl import MartingaleError
+from martingale_trl.runs.training_job import check_settings
 from martingale_trl.training.recipe import build_trainer, parse_recipe
 from tests.tiny import save_tiny_model, tiny_model
 from tests.training.helpers import largest_gap, make_rows, trained_weights
@@ -162,3 +163,8 @@ def test_the_slurm_script_gives_each_node_its_rank_and_keeps_flags_whole(tmp_pat
     assert [line.split("|")[2] for line in lines] == ["0", "1"]
     for part in ("--num_processes|16|", "--main_process_ip|node-a|", "--dataset_name|my $rows.jsonl|"):
         assert all(part in line for line in lines)
+
+
+def test_a_runs_settings_are_checked_alike_once_the_parser_has_run(flags):
+    parse_recipe([*flags, "--use_cpu"])
+    assert check_settings({"lora_target_modules": "all-linear"})[0].reward_mode == "martingale"
