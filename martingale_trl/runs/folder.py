@@ -127,10 +127,6 @@ class RunFolder:
         return self.path / "planted"
 
     @property
-    def training_rollouts(self) -> Path:
-        return self.path / "train.jsonl"
-
-    @property
     def before(self) -> Path:
         """Held-out rollouts of the starting policy."""
         return self.path / "before.jsonl"
