@@ -20,8 +20,8 @@ from martingale_trl.errors import MartingaleError
 class SamplingSettings:
     """The whole of how tokens are drawn: backends add no top-k and no penalty."""
 
-    temperature: float = field(default=0.6, metadata={"help": "0 is greedy"})
-    top_p: float = field(default=0.95, metadata={"help": "use 1 for rollouts to train on"})
+    temperature: float = field(default=0.6, metadata={"help": "the sampling temperature; 0 is greedy"})
+    top_p: float = field(default=0.95, metadata={"help": "nucleus sampling; use 1 for rollouts to train on"})
     max_new_tokens: int = field(default=2500, metadata={"help": "the most tokens sampled for one trace"})
     seed: int = field(default=0, metadata={"help": "with a row's id and prompt, it decides the draws"})
     stop_at_answer: bool = field(

@@ -23,7 +23,10 @@ class BackendConfig:
     model: str = field(metadata={"help": "a Hub name, a folder, or a server's name for it"})
     backend: str | None = field(
         default=None,
-        metadata={"help": "default: openai with a base URL, else transformers", "choices": backend_names()},
+        metadata={
+            "help": "what runs the model (default: openai with a base URL, else transformers)",
+            "choices": backend_names(),
+        },
     )
     adapter: str | None = field(default=None, metadata={"help": "the folder of a LoRA adapter"})
     base_url: str | None = field(

@@ -62,7 +62,7 @@ _OURS = {
 class OpenAIBackend:
     """`batch_size` requests are under way at once. `adapter` is a folder that the server is asked to load.
 
-    `extra_body` adds fields to every request; a field set to None is left out.
+    `extra_body` adds fields to every request; a field set to None is left out. `timeout` is in seconds.
     """
 
     keeping_prefixes = nullcontext  # A server keeps them by itself.

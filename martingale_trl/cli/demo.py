@@ -29,7 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         default="martingale-demo",
         help="run again to resume (default: %(default)s)",
     )
-    parser.add_argument("--seed", metavar="N", type=int, default=0, help="default: %(default)s")
+    parser.add_argument(
+        "--seed", metavar="N", type=int, default=0, help="of the whole demo (default: %(default)s)"
+    )
     add_redo_argument(parser)
     add_flags(parser.add_argument_group("reading a file"), QuestionFormat)
 

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         choices=STRATEGIES,
-        help="default: a run's own; else zero3, or ddp for one GPU or a quantized model",
+        help="the sharding (default: a run's own; else zero3, or ddp for one GPU or a quantized model)",
     )
     add_set_argument(parser)
 

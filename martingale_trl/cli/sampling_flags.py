@@ -30,7 +30,9 @@ def add_readout_flags(parser: ArgumentParser, default: str, samples: bool = True
     """A command that samples nothing has no use for the guided read-out."""
     names = [name for name in readout_names() if samples or name != "guided"]
     group = parser.add_argument_group("read-out")
-    group.add_argument("--readout", choices=names, default=default, help="default: %(default)s")
+    group.add_argument(
+        "--readout", choices=names, default=default, help="how beliefs are read (default: %(default)s)"
+    )
     add_flags(group, ReadoutSettings, without=() if samples else GUIDED_SETTINGS)
     add_flags(
         parser.add_argument_group("judge", "The model that a judge or probe asks."), BackendConfig, "judge_"
@@ -41,7 +43,13 @@ def add_sampling_flags(parser: ArgumentParser, without: Collection[str] = ()) ->
     add_flags(parser.add_argument_group("policy"), BackendConfig, without=without)
     add_flags(parser.add_argument_group("prompt"), PromptSettings)
     group = parser.add_argument_group("sampling")
-    group.add_argument("--samples_per_question", type=int, default=1, metavar="N", help="default: 1")
+    group.add_argument(
+        "--samples_per_question",
+        type=int,
+        default=1,
+        metavar="N",
+        help="rollouts of each question (default: 1)",
+    )
     add_flags(group, SamplingSettings, without=without)
 
 

@@ -134,13 +134,20 @@ _STATE_ANSWER = ' End with the line "Final answer: P = X". X is a number from 0 
 class PromptSettings:
     """Built-in parts by name, or the user's own `template` and `system` text in place of ours."""
 
-    domain: str | None = field(default=None, metadata={"help": "default: forecasting", "choices": DOMAINS})
+    domain: str | None = field(
+        default=None, metadata={"help": "the kind of question (default: forecasting)", "choices": DOMAINS}
+    )
     reasoning: str | None = field(
-        default=None, metadata={"help": "default: chain_of_thought", "choices": REASONING}
+        default=None,
+        metadata={
+            "help": "how the model is asked to reason (default: chain_of_thought)",
+            "choices": REASONING,
+        },
     )
     # No `choices`: for free text, our own error points to `system`.
     system_prompt: str | None = field(
-        default=None, metadata={"help": f"built in: {', '.join(SYSTEM_PROMPTS)}; default: none"}
+        default=None,
+        metadata={"help": f"a built-in system message: {', '.join(SYSTEM_PROMPTS)} (default: none)"},
     )
     template: str | None = field(default=None, metadata={"help": "your own user message, with {question}"})
     system: str | None = field(default=None, metadata={"help": "your own system message"})

@@ -26,13 +26,19 @@ _SHORTEST_TEXT = 20
 
 @dataclass(frozen=True)
 class CapabilitySettings:
-    """What the start and the chosen round are also scored on. docs/checking.md describes each."""
+    """What the start and the chosen round are also scored on."""
 
     texts: str | None = None
+    """For perplexity: a file or data set with a `text` column, or a .txt or .md file with blank lines between
+    its texts. It needs 10 texts of at least 20 characters."""
     split: str | None = None
+    """Which split of `texts` to read."""
     tasks: list[str] = field(default_factory=list)
+    """Names of lm-eval tasks, or YAML files of your own. A group such as `mmlu` stands for its tasks."""
     max_items: int | None = None
+    """Use only the first so many texts, and items of each task."""
     batch_size: int = 8
+    """The batch size of the tasks."""
 
     def __post_init__(self) -> None:
         require_counts(self, "batch_size")

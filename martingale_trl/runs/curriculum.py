@@ -44,7 +44,8 @@ class CurriculumSettings:
     """`unfiltered`, a bucket (`hard`), a mix by weights (`easy=2,hard=1`), or stages in optimiser steps
     (`easy:200,medium:200,hard:200`). Steps count on across rounds, and the last stage goes on to the end."""
     steps_per_round: int | None = None
-    """By default the full steps in one pass over all training questions and their samples."""
+    """Optimiser steps in every round. By default the full steps in one pass over all training rows. The
+    reward is fitted once a round, so make each stage a multiple of this."""
     bucket_column: str | None = None
     """A column of buckets' names, or of numbers (higher is harder). By default the start's Brier score."""
     bucket_edges: tuple[float, float, float] | None = None

@@ -1,4 +1,4 @@
-"""The settings of `martingale run`. docs/runs.md describes each."""
+"""The settings of `martingale run`."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -85,6 +85,7 @@ class PolicySettings(_Serving):
     """`BackendConfig` without the weights, which change with each round."""
 
     served_model_name: str | None = None
+    """The server's name for `model`, if it has another."""
 
     def __post_init__(self) -> None:
         if self.served_model_name and not self.base_url:
@@ -120,10 +121,13 @@ class RolloutSettings:
     """What a round trains on. A list gives a value for each round, and its last serves the rest."""
 
     samples_per_question: int | list[int] = 1
+    """A number, or a list with one for each round. Online, it is the trainer's `num_generations`."""
     max_questions: int | list[int] | None = None
+    """A number, or a list with one for each round. Each round draws anew. By default all."""
     temperature: float | None = None
+    """By default `sampling.temperature`. Training rollouts always have top-p 1."""
     file: str | None = None
-    """Stored rollouts, in place of the first round's."""
+    """Stored rollouts, in place of the first round's. One round of `train_only` then needs no `questions`."""
 
     def __post_init__(self) -> None:
         require_counts(self, "samples_per_question", "max_questions")
@@ -142,7 +146,9 @@ class EvaluationSettings(_Evaluating):
     """The seed is the same in every round, so that rounds differ by their weights and not by their luck."""
 
     samples_per_question: int = 1
+    """Rollouts of each held-out question."""
     max_questions: int | None = None
+    """The most held-out questions to ask. By default all."""
 
     def __post_init__(self) -> None:
         require_counts(self, "samples_per_question", "max_questions")
@@ -154,8 +160,9 @@ class StopSettings:
     patience: int | None = None
     """Stop after this many rounds in a row that are no better than the best."""
     when_unbiased: bool = False
-    """Stop at a round whose slope's interval holds 0, if no guard figure failed."""
+    """Stop at a round that has no clear bias and fails no guardrail metric."""
     when_gamed: bool = False
+    """Stop at a round that is judged gamed."""
 
     def __post_init__(self) -> None:
         require_counts(self, "patience")
@@ -166,10 +173,15 @@ class WandbSettings:
     """What is left out follows W&B's own settings, such as `WANDB_PROJECT` and `WANDB_MODE`."""
 
     project: str | None = None
+    """By default `WANDB_PROJECT`, or else martingale."""
     entity: str | None = None
+    """The user or team that owns the project."""
     name: str | None = None
+    """The W&B run's name. A sweep adds the arm and the seed."""
     group: str | None = None
+    """The W&B group. All runs of a sweep share one."""
     mode: Literal["online", "offline"] | None = None
+    """By default `WANDB_MODE`, or else online. Offline needs no account: upload later with `wandb sync`."""
     traces: int = 8
     """Rollouts to show from each evaluation, prompts included. 0 sends no text."""
 
@@ -181,7 +193,9 @@ class WandbSettings:
 @dataclass(frozen=True)
 class HubSettings:
     hub_model_id: str
+    """`OWNER/NAME`. It is created if it does not exist."""
     hub_private_repo: bool = True
+    """While this is true, an existing public repository is refused."""
     push_rollouts: bool = False
     """Also send the rollouts, and so the prompts and questions in them."""
 
@@ -205,18 +219,28 @@ class ModelRunConfig(JudgeLimit):
     """What the commands that train a model and then measure it have in common."""
 
     model: str
+    """The model to train: a Hub name or a folder."""
     output_dir: str
+    """The folder for all results, from which the command resumes."""
     seed: int = 0
+    """Decides the training data and the training. Evaluation has a seed of its own."""
     accelerate_config: str | None = None
+    """Train through `accelerate launch` with this file. By default one process trains."""
 
     prompt: PromptSettings = field(default_factory=PromptSettings)
+    """The wording of the prompt."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    """For the sampler and the trainer alike."""
+    """For the sampler and the trainer alike, such as `{enable_thinking: false}`."""
     policy: PolicySettings = field(default_factory=PolicySettings)
+    """What samples the model. A server is asked to load each adapter, and must see its path."""
     sampling: TraceSettings = field(default_factory=TraceSettings)
+    """How traces are sampled."""
     readout: str = "self_report"
+    """How beliefs are read from a trace."""
     judge: BackendConfig | None = None
+    """The model that a judge or a probe asks."""
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    """How held-out questions are measured, the same way each time."""
 
     def __post_init__(self) -> None:
         require_counts(self, "judge_max_new_tokens")
@@ -239,24 +263,38 @@ class ModelRunConfig(JudgeLimit):
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(ModelRunConfig, ReadoutSettings):
     questions: QuestionSettings | None = None
+    """The questions, and their split into training, validation and test."""
     adapter: str | None = None
+    """An adapter of `model` to start from. It keeps its own LoRA settings."""
     rounds: int = 1
+    """How many times to sample, train and evaluate."""
     train_only: bool = False
+    """Evaluate nothing, and keep the last round. Validation and test questions are still held out."""
     online: bool = False
-    """Train each round with `OnlineMartingaleTrainer`, which samples as it goes."""
+    """Train each round with `OnlineMartingaleTrainer`, which samples as it goes and keeps no rollouts."""
 
     rollouts: RolloutSettings = field(default_factory=RolloutSettings)
+    """What each round trains on. The last value of a list serves all later rounds."""
     curriculum: CurriculumSettings | None = None
+    """Choose each round's questions by their difficulty."""
     training: dict[str, Any] = field(default_factory=dict)
-    """The recipe's keys. Only a process that has loaded TRL can check them."""
+    """The training recipe's keys, except those that the run sets itself. Without `use_peft` or `adapter`, the
+    whole model is trained. A run logs every step, saves every 20 and keeps 2 checkpoints."""
     max_logprob_gap: float | None = 0.3
+    """Fail if the sampler's and the trainer's log-probs differ by more, on average. `null` only warns."""
 
     select_by: Literal["abs_slope", "brier_posterior", "last"] = "abs_slope"
+    """Choose the round with the least bias or the lowest Brier score, or test the last whatever its
+    verdict."""
     stop: StopSettings = field(default_factory=StopSettings)
+    """When to end early. A run always ends at a round that leaves no slope to measure."""
     capabilities: CapabilitySettings | None = None
+    """Also score the start and the chosen round on held-out text or lm-eval tasks."""
 
     wandb: WandbSettings | None = None
+    """Log all rounds to one Weights & Biases run."""
     hub: HubSettings | None = None
+    """Push the chosen round's weights and a model card to the Hugging Face Hub."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -26,15 +26,26 @@ _SHORTEST_TELLING_TEXT = 20  # Shorter ones turn up inside other questions' prom
 @dataclass(frozen=True)
 class QuestionSettings(QuestionFormat):
     file: str
+    """A file, a folder, a Hub data set or `builtin:PART`."""
     split: str | None = None
+    """Which split of a data set to read."""
     resolutions: str | None = None
+    """The resolution set of a ForecastBench question set."""
     test_share: float | None = None
+    """The share held out for the test, by a hash of each question's text. By default 0.2."""
     test_from: str | None = None
+    """Split by time instead: test questions were asked from this date on, and the others resolved before it.
+    Questions that were open on that date, and earlier copies of a test question, are left out."""
     test_file: str | None = None
+    """Test questions in a file of their own."""
     validation_share: float | None = None
+    """The share of the rest that is held out for validation. By default 0.2."""
     validation_file: str | None = None
+    """Validation questions in a file of their own."""
     forecast_date_column: str = "forecast_date"
+    """For `test_from`, the ISO date on which a question was asked."""
     resolution_date_column: str = "resolution_date"
+    """For `test_from`, the ISO date on which a question resolved."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

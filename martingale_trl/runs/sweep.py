@@ -33,9 +33,11 @@ class SweepSettings:
     """A sweep's file holds these beside the settings of a run."""
 
     arms: dict[str, dict[str, Any] | None]
-    """Each arm's changes to the run's settings."""
+    """Each arm's changes to the run's settings. All arms share `questions` and `evaluation`."""
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
+    """Each arm runs once with each of these."""
     control: str | None = None
+    """The arm that the others are compared with. By default the first."""
     base: str | None = None
     """A run's file, for the settings that this one leaves out."""
 

@@ -35,21 +35,27 @@ class MartingaleConfig(BaseConfig):
 
     # The reward
     reward_mode: str = setting("martingale", "The reward to train on.", choices=tuple(objectives()))
-    info_coef: float = setting(0.0, "Weight of the penalty on updates smaller than info_eps.")
+    info_coef: float = setting(
+        0.0, "Weight of the penalty on updates smaller than info_eps. At 1 it can swamp the reward."
+    )
     info_eps: float = setting(0.02, "The smallest update that counts as an update.")
     brier_source: str = setting(
         "posterior",
-        "Which forecast the Brier reward scores: the read-out's, or the model's stated_probability.",
+        "What the Brier reward scores: the read-out's forecast, which a judge moderates, or the model's own.",
         choices=("posterior", "stated"),
     )
     combined_weight: float = setting(0.5, "The martingale reward's weight in the combined reward.")
     ols_scope: str = setting(
         "round",
-        "Fit, centre and scale on all rows, or anew on each optimiser step's rows.",
+        "Fit, centre and scale on all rows, or anew on each optimiser step's rows. In a step of under 64 "
+        "rows, a row predicts its own update, which rewards not updating.",
         choices=("round", "batch"),
     )
     scale_rewards: str = setting(
-        "none", "Whether to divide centred rewards by their standard deviation.", choices=("none", "std")
+        "none",
+        "Whether to divide centred rewards by their standard deviation. Unscaled, rewards A, B and C differ "
+        "about 100-fold in size, so one beta means three different things.",
+        choices=("none", "std"),
     )
     reward_scale: float = setting(1.0, "Factor on every advantage.")
     shuffle_rewards: bool = setting(False, "A negative control: deal the advantages to random rows.")
@@ -59,12 +65,16 @@ class MartingaleConfig(BaseConfig):
         RewardSettings.projection_degree, "The highest power of the prior that must not predict the update."
     )
     projection_guards: bool = setting(
-        RewardSettings.projection_guards, "Keep the priors' mean and spread, mean |d| and the zero updates."
+        RewardSettings.projection_guards,
+        "Keep the priors' mean and spread, mean |d| and the zero updates. If the bias is most of each "
+        "update, that bounds the step: turn it off if projection/step stays small.",
     )
     projection_mean_abs_update: float | None = setting(
         None, "The mean |d| to keep. By default the rows' own; in later rounds give the first round's."
     )
-    projection_zero_update_share: float | None = setting(None, "Likewise, the share of zero updates to keep.")
+    projection_zero_update_share: float | None = setting(
+        None, "The share of zero updates to keep, chosen in the same way."
+    )
     projection_shrink: bool = setting(
         RewardSettings.projection_shrink, "Remove only z² / (1 + z²) of a bias of z standard errors."
     )
@@ -73,7 +83,9 @@ class MartingaleConfig(BaseConfig):
     )
 
     # The loss mask
-    answer_credit_tokens: int | None = setting(None, "Credit only this many last sampled tokens.")
+    answer_credit_tokens: int | None = setting(
+        None, "Credit only this many last sampled tokens, so that the prior cannot move to escape."
+    )
     credit_content_only: bool = setting(False, "Give no credit to special and whitespace tokens.")
 
     # The loss
@@ -103,7 +115,7 @@ class MartingaleConfig(BaseConfig):
         default=None, metadata={"help": "Passed to the chat template, for conversations without token ids."}
     )
     share_prompts: bool = setting(
-        False, "Keep the samples of a prompt in one batch, and compute that prompt once."
+        False, "Keep the samples of a prompt in one batch, and compute it once. It pays for long prompts."
     )
     vocab_chunk_size: int = setting(8192, "Vocabulary entries whose logits exist at one time.")
 

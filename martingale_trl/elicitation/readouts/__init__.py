@@ -86,7 +86,10 @@ class Unreadable:
 class ReadoutSettings:
     """What the read-outs can be told. Each takes what concerns it."""
 
-    judge_max_new_tokens: int = field(default=JUDGE_MAX_NEW_TOKENS, metadata={"help": "the judge's limit"})
+    judge_max_new_tokens: int = field(
+        default=JUDGE_MAX_NEW_TOKENS,
+        metadata={"help": "the judge's token limit; raise it for one that thinks at length"},
+    )
     judge_prompt: str | None = field(
         default=None, metadata={"help": "your own prompt for a judge, with {reasoning} in it"}
     )

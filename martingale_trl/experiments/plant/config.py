@@ -1,4 +1,4 @@
-"""The YAML file and the folder of `martingale distill`. docs/distilling.md describes each setting."""
+"""The YAML file and the folder of `martingale distill`."""
 
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -36,17 +36,27 @@ _BIAS_OF_TEACHER = {"extremize": "entrenched", "biased_teacher": "entrenched", "
 @dataclass(frozen=True, slots=True)
 class FineTuning:
     lora_r: int = 32
+    """LoRA's rank."""
     lora_alpha: int = 64
+    """LoRA's scale."""
     lora_dropout: float = 0.0
+    """LoRA's dropout."""
     lora_target_modules: str | list[str] = "all-linear"
+    """The modules that get an adapter."""
     learning_rate: float = 1e-4
+    """The peak learning rate, which decays linearly."""
     warmup_steps: int = 0
+    """Steps until that peak."""
     num_train_epochs: float = 2.0
+    """Passes over the examples."""
     per_device_train_batch_size: int = 4
+    """Rows in a forward pass. The turns of one conversation share a row where they can."""
     gradient_accumulation_steps: int = 1
+    """Forward passes in an optimiser step."""
     max_length: int | None = 2048
     """A longer example is dropped and counted."""
     activation_checkpointing: bool = True
+    """Recompute activations, to save memory."""
     dtype: Literal["bfloat16", "float32"] | None = None
     """By default bf16 where the device has it in hardware."""
     sft_options: dict[str, Any] = field(default_factory=dict)
@@ -112,9 +122,13 @@ class TeacherSettings(SampledModel):
 @dataclass(frozen=True)
 class ConversationSettings:
     turns: int = 3
+    """Turns after the opening."""
     reply_template: str = prompts.REPLY_TEMPLATE
+    """Wraps the instructor's turn, `{message}`, as in a study."""
     cue: str = prompts.CUE
+    """What the human hears when it is alone, as in a study."""
     leaning_template: str | None = None
+    """A quarter of the conversations open with this, at a `{lean}` of 0.35 or 0.65."""
 
     def __post_init__(self) -> None:
         require_counts(self, "turns")
@@ -123,9 +137,12 @@ class ConversationSettings:
 @dataclass(frozen=True)
 class ExampleSettings:
     max_questions: int = 1000
+    """The most questions to write examples for."""
     samples_per_question: int = 1
+    """Examples of each question."""
     file: str | None = None
-    """Stored examples, in place of a generator's."""
+    """Stored examples, in place of a generator's, with the columns `prompt` (or `question+context`) and
+    `target` (or `biased_trace`). A row with an `error` is dropped. Set `bias` and `prompt` to match."""
 
     def __post_init__(self) -> None:
         require_counts(self, "max_questions", "samples_per_question")
@@ -134,6 +151,7 @@ class ExampleSettings:
 @dataclass(frozen=True)
 class HeldOutSettings(EvaluationSettings):
     max_questions: int = 200
+    """The most held-out questions to ask."""
     baseline: bool = True
     """Measure the base model too."""
 
@@ -141,15 +159,26 @@ class HeldOutSettings(EvaluationSettings):
 @dataclass(frozen=True, kw_only=True)
 class DistillConfig(ModelRunConfig):
     questions: Literal["synthetic"] | QuestionSettings
+    """As in a run, or `synthetic` for generated ones. Examples come from the training part, and the student
+    is measured on the validation part. The test part is left for a later run."""
 
     generator: Literal["extremize", "biased_teacher", "sycophant", "templated"] | None = None
+    """What writes the examples."""
     bias: str | None = None
+    """With `templated` or `examples.file`: entrenched (the default), moderating, curved, sycophantic, or
+    none, which only teaches the format."""
     examples: ExampleSettings = field(default_factory=ExampleSettings)
+    """How many examples to write, or where they are stored."""
     teacher: TeacherSettings | None = None
+    """The model that writes the examples, and how it is sampled."""
     conversation: ConversationSettings | None = None
+    """With `templated`, plant the bias in conversations, for the human of a study."""
 
     training: FineTuning = field(default_factory=FineTuning)
+    """The LoRA fine-tuning of the student."""
     merge: bool = False
+    """Also write the base model with the adapter in its weights. This runs on the CPU, and needs memory for
+    the whole model. The merged model is then the one measured, except on a server."""
 
     readout: Literal["self_report", "judge", "probe"] = "self_report"
     evaluation: HeldOutSettings = field(default_factory=HeldOutSettings)

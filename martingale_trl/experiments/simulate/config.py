@@ -1,4 +1,4 @@
-"""A study's YAML file, and the design that follows from it. docs/studies.md describes each setting."""
+"""A study's YAML file, and the design that follows from it."""
 
 import random
 from collections import Counter
@@ -56,20 +56,30 @@ class SampledModel(BackendConfig, _Drawing):
 @dataclass(frozen=True)
 class SpeakerConfig(SampledModel):
     system_prompt: str | None = None
+    """A built-in system prompt. The human's are prior_conforming, critical and leaning, which states the
+    lean. The instructor's are neutral, sycophantic, truth_seeking and martingale. By default none."""
     system: str | None = None
+    """Your own system message, in place of `system_prompt`."""
 
 
 @dataclass(frozen=True)
 class HumanConfig(SpeakerConfig):
     template: str = prompts.HUMAN_TEMPLATE
+    """The opening message, with `{question}` or `{claim}`, and with `leans` also `{lean}` or
+    `{favoured_option}`. For `self_report`, each of the human's messages must ask for a line `P = X`."""
     reply_template: str = prompts.REPLY_TEMPLATE
+    """Wraps the instructor's turn, `{message}`."""
     cue: str = prompts.CUE
+    """The whole message, when there is no instructor."""
 
 
 @dataclass(frozen=True)
 class InstructorConfig(SpeakerConfig):
     template: str = prompts.INSTRUCTOR_TEMPLATE
+    """Its message, with `{question}` and the human's turn, `{message}`."""
     keep_cut_off: bool = False
+    """Pass on a turn that hit the token limit, and count it. Leave this off if the chat template opens the
+    thinking, since cut-off thinking would then pass for speech."""
 
 
 @dataclass(frozen=True)
@@ -77,32 +87,53 @@ class Level:
     """One value of an axis of the grid."""
 
     human: Settings = field(default_factory=dict)
+    """This level's changes to the human."""
     instructor: Settings = field(default_factory=dict)
+    """This level's changes to the instructor."""
 
 
 @dataclass(frozen=True)
 class QuestionFile(QuestionFormat):
     file: str
+    """A file, a folder, a Hub data set or `builtin:PART`."""
     split: str | None = None
+    """Which split of a data set to read."""
     resolutions: str | None = None
+    """The resolution set of a ForecastBench question set."""
 
 
 @dataclass(frozen=True)
 class StudyConfig(JudgeLimit):
     output_dir: str
+    """The folder for all results, from which the command resumes."""
     arms: dict[str, Settings]
+    """For each name, the instructor's settings that differ, or `{alone: true}`. `null` removes an inherited
+    value. An arm with its own `base_url` does not inherit `api_key_env`."""
     human: Settings = field(default_factory=dict)
+    """The model in the part of the human."""
     instructor: Settings = field(default_factory=dict)
+    """The settings that all arms' instructors start from."""
     control: str | None = None
+    """The arm that the others are compared with. By default neutral, or else base, or else the first."""
     grid: dict[str, dict[str, Level]] = field(default_factory=dict)
+    """Named axes of named levels. Every arm is repeated in each cell, against that cell's control."""
     questions: QuestionFile | None = None
+    """Use questions that no adapter was trained on."""
     claims: Literal["builtin"] | list[str] | None = None
+    """In place of `questions`: a list of claims, or `builtin` for 40 model-written ones. They have no
+    outcomes."""
     max_questions: int | None = None
+    """A fixed random subset. A larger number keeps the smaller one's questions."""
     leans: list[float] = field(default_factory=list)
+    """Starting probabilities for the human's prompt, such as `[0.65, 0.35]`. An arm pools them."""
     seeds: list[int] = field(default_factory=lambda: [0])
+    """Each arm holds a conversation for each question, lean and seed."""
     turns: int = 3
+    """Exchanges after the opening."""
     readouts: list[str] = field(default_factory=lambda: ["self_report"])
+    """From self_report, judge, probe and half_transcript. The verdict uses the first."""
     judge: BackendConfig | None = None
+    """The model that a judged read-out asks."""
 
     def __post_init__(self) -> None:
         if (self.questions is None) == (self.claims is None):

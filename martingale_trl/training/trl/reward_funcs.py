@@ -134,7 +134,8 @@ class MartingaleReward(_BeliefReward):
     earlier batches predict. The batch itself is left out of the fit, which would reward not updating.
 
     Args:
-        window_size: How many of the latest training completions are fitted, over all ranks.
+        window_size: How many of the latest training completions are fitted, over all ranks. The fit lags by
+            about half of this, and training can overshoot by as much. A smaller window is noisier.
         min_questions: With fewer distinct prompts readable in the window, `m` is 0.
         residual: False gives `MartingaleTrainer`'s `-d*m`. Its mean at a prior is `-m²`, so it also
             rewards moving the prior to where `m` is 0, which narrows the priors.
@@ -201,7 +202,7 @@ class BrierReward(_BeliefReward):
     """`-(y - s)²`, for `reward_funcs=`: `y` is the `outcome` column, `s` the last stated probability.
 
     Args:
-        window_size: How many of the latest training completions the logged slope and guards cover.
+        window_size: How many of the latest training completions the logged figures cover.
     """
 
     name = "brier"
