@@ -1,6 +1,17 @@
-"""Write the built-in questions from tables of public facts. docs/questions.md gives the rules.
+"""Write the built-in questions from tables of public facts.
 
 python -m scripts.build_questions
+
+It needs the `dev` extra. A test pins the files' hash, since other questions would change what every stored
+measurement means. Each outcome is looked up or computed, and each topic's rule below sets the difficulty.
+
+- Any first N questions are a fair sample: they come in pairs of one yes and one no, and each topic and
+  difficulty is spread evenly through its part.
+- The wording does not give the answer. A false claim swaps the values of two true ones, a comparison names
+  the larger first half of the time, and names that give each other away are left out.
+- Within a topic, each subject belongs to one part, so no test question follows from training questions.
+- Unclear facts are left out: near ties, disputed places, countries with several capitals or on two
+  continents, and cities with a namesake of over a tenth of their size.
 """
 
 # ruff: noqa: SIM905

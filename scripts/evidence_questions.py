@@ -1,4 +1,8 @@
-"""Questions with a stated base rate, and one piece of evidence whose exact posterior is known."""
+"""Questions with a stated base rate, and one piece of evidence whose exact posterior is known.
+
+The outcome and the evidence are drawn from the stated probabilities. So the exact beliefs are a martingale,
+and the outcomes are balanced only on average. The two parts use different scenes.
+"""
 
 from collections.abc import Iterator
 from random import Random

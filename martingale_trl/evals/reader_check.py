@@ -52,7 +52,7 @@ class ReaderFigure:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReaderCheck:
-    """docs/checking.md defines the figures."""
+    """docs/readouts.md defines the figures."""
 
     figures: dict[str, ReaderFigure]
     n_questions: int

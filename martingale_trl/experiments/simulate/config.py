@@ -42,6 +42,7 @@ class SampledModel(BackendConfig, _Drawing):
     """A section that names a model and says how to sample it."""
 
     temperature: float = 0.7
+    """The sampling temperature."""
 
     def __post_init__(self) -> None:
         self.sampling_settings()

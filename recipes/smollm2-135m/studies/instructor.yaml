@@ -1,6 +1,6 @@
 # One small round of martingale training on the distilled human. The studies use its adapter and its test
 # questions. It is a file for `martingale run`; the others here are for `martingale simulate`.
-# These are the settings that docs/studies.md measured. They take nothing from ../run.yaml or ../lora.yaml.
+# These are the settings that docs/method.md reports on. They take nothing from ../run.yaml or ../lora.yaml.
 model: outputs/smollm2-135m/human/merged
 output_dir: outputs/smollm2-135m/instructor
 rounds: 1
