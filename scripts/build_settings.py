@@ -49,6 +49,7 @@ _TRAINERS = """## Trainers
 Both configs also take the settings of TRL's `SFTConfig`. In a recipe, every setting is a YAML key and a flag,
 as are those of TRL's `ScriptArguments` and `ModelConfig`. Flags win over the `--config` file.
 """
+[_COMMANDS] = (each for each in build_parser(COMMANDS)._actions if isinstance(each, _SubParsersAction))
 _FILES = {"run": RunConfig, "sweep": SweepSettings, "distill": DistillConfig, "simulate": StudyConfig}
 # A study checks these sections only once an arm's changes are merged into them.
 _SPEAKERS = {(StudyConfig, "human"): HumanConfig, (StudyConfig, "instructor"): InstructorConfig}
@@ -75,9 +76,8 @@ def settings_page() -> str:
 
 
 def _commands() -> Iterator[str]:
-    [commands] = (each for each in build_parser(COMMANDS)._actions if isinstance(each, _SubParsersAction))
     seen: dict[Setting, str] = {}
-    for name, parser in commands.choices.items():
+    for name, parser in _COMMANDS.choices.items():
         flags = [_flag(action) for action in parser._actions if action.dest != "help"]
         yield f"### martingale {name}\n\n{_sentence(COMMANDS[name])}\n"
         yield from _table(f"martingale {name}", flags, seen)
@@ -103,10 +103,11 @@ def _trainers() -> Iterator[str]:
 
 
 def _flag(action: Action) -> Setting:
-    name = action.option_strings[0] if action.option_strings else action.metavar or action.dest.upper()
+    values = [action.metavar] if isinstance(action.metavar, str) else action.metavar or ()
+    name = " ".join([*action.option_strings, *values]) or action.dest.upper()
     text = (action.help or "") % vars(action)
     default = "required" if action.required and action.nargs != "*" else ""
-    return _setting(str(name), default, text, action.choices or ())
+    return _setting(name, default, text, action.choices or ())
 
 
 def _keys(schema: Any, section: str = "") -> Iterator[Setting]:
@@ -185,7 +186,7 @@ def _table(title: str, settings: Iterable[Setting], seen: dict[Setting, str]) ->
         yield "| Setting | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
     for home, group in groupby(repeated, key=seen.__getitem__):
         anchor = home.replace(".", "").replace(" ", "-")
-        yield f"As in [{home}](#{anchor}): {', '.join(f'`{each.name}`' for each in group)}.\n"
+        yield f"As in [{home}](#{anchor}): {', '.join(f'`{each.name.split()[0]}`' for each in group)}.\n"
     seen |= new
 
 

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=int,
         default=DEFAULT_QUESTIONS,
         metavar="N",
-        help="each has four traces (default: %(default)s)",
+        help="how many questions, each with four traces (default: %(default)s)",
     )
     parser.add_argument("--output", metavar="FILE", help="keep the readings (.jsonl); run again to resume")
     add_readout_flags(parser, default="judge", samples=False)

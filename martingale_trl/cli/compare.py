@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         help="a file of beliefs on the same questions; several, with --by, give a table of transfer",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the bootstrap (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="the bootstrap's seed (default: %(default)s)")
     add_table_format(parser)
     add_belief_flags(parser)
 

@@ -5,7 +5,9 @@ from argparse import ArgumentParser
 
 def add_config_arguments(parser: ArgumentParser) -> None:
     """Adds `config`, `overrides` (for `read_config`), `redo` (for `run_stage`) and `dry_run`."""
-    parser.add_argument("config", metavar="X.yaml", help="its paths start from the working directory")
+    parser.add_argument(
+        "config", metavar="X.yaml", help="the settings; its paths start from the working directory"
+    )
     add_set_argument(parser)
     add_redo_argument(parser)
     parser.add_argument(

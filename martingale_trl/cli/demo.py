@@ -27,10 +27,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FOLDER",
         type=Path,
         default="martingale-demo",
-        help="run again to resume (default: %(default)s)",
+        help="for all results; run again to resume (default: %(default)s)",
     )
     parser.add_argument(
-        "--seed", metavar="N", type=int, default=0, help="of the whole demo (default: %(default)s)"
+        "--seed", metavar="N", type=int, default=0, help="the demo's seed (default: %(default)s)"
     )
     add_redo_argument(parser)
     add_flags(parser.add_argument_group("reading a file"), QuestionFormat)

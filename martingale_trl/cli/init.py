@@ -12,13 +12,23 @@ from martingale_trl.runs.starter import CPU_MODEL, GPU_MODEL, StarterSettings, w
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", metavar="NAME", help=f"to train (default: {GPU_MODEL}, or on a CPU {CPU_MODEL})")
+    add("--model", metavar="NAME", help=f"the model (default: {GPU_MODEL}, or on a CPU {CPU_MODEL})")
     add("--questions", metavar="FILE", help="your questions (default: write a file of generated examples)")
     add("--online", action="store_true", help="train with the online trainer")
     add("--thinking", action="store_true", help="let the model think, with room for long traces")
-    add("--gpus", metavar="N", type=int, help="over all nodes (default: this machine's)")
-    add("--gpu_memory", metavar="GIB", type=float, help="of each GPU (default: this machine's, or else 80)")
-    add("--nodes", metavar="N", type=int, help="of several, the last serves vLLM (default: one for 8 GPUs)")
+    add("--gpus", metavar="N", type=int, help="the GPUs of all nodes together (default: this machine's)")
+    add(
+        "--gpu_memory",
+        metavar="GIB",
+        type=float,
+        help="the memory of each GPU (default: this machine's, or else 80)",
+    )
+    add(
+        "--nodes",
+        metavar="N",
+        type=int,
+        help="the nodes; of several, the last serves vLLM (default: one for 8 GPUs)",
+    )
     add("--slurm", action="store_true", help="write job.slurm for one node too")
     add("--strategy", choices=STRATEGIES, help="how training is sharded (default: zero3 for several GPUs)")
     add_flags(parser.add_argument_group("reading a file"), QuestionFormat)

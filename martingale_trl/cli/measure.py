@@ -32,16 +32,21 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--max_questions",
         type=int,
         metavar="N",
-        help=f"the first N (default: all, or {DEFAULT_QUESTIONS} built in)",
+        help=f"ask only the first N (default: all, or {DEFAULT_QUESTIONS} built in)",
     )
-    add("--split", help="of a data set with several")
+    add("--split", help="which split of a data set to read")
     add("--resolutions", metavar="FILE", help="the resolution set of a ForecastBench question set")
-    add("--output_dir", metavar="FOLDER", type=Path, help="run again to resume (default: measurements/MODEL)")
+    add(
+        "--output_dir",
+        metavar="FOLDER",
+        type=Path,
+        help="for the records and the report; run again to resume (default: measurements/MODEL)",
+    )
     add(
         "--max_new_tokens",
         type=int,
         metavar="N",
-        help=f"of one trace (default: 2500, or {BRIEF_TOKENS} if guided and the model does not think)",
+        help=f"the token limit of a trace (default: 2500, or {BRIEF_TOKENS} if guided and not thinking)",
     )
     add_sampling_flags(parser, without=("model", "max_new_tokens"))
     add_readout_flags(parser, default="guided")

@@ -13,9 +13,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "config", metavar="X.yaml", help="a file for `martingale run`, or for martingale_trl.train"
     )
     parser.add_argument(
-        "--gpus", metavar="N", type=int, help="over all nodes; a recipe needs it, a run has its own"
+        "--gpus",
+        metavar="N",
+        type=int,
+        help="the GPUs of all nodes together; a recipe needs it, a run has its own",
     )
-    parser.add_argument("--gpu_memory", metavar="GIB", type=float, required=True, help="of each GPU")
+    parser.add_argument(
+        "--gpu_memory", metavar="GIB", type=float, required=True, help="the memory of each GPU"
+    )
     parser.add_argument(
         "--strategy",
         choices=STRATEGIES,

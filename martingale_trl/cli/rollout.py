@@ -23,7 +23,7 @@ from martingale_trl.hardware import keep_freed_memory
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("questions", help="a file, a folder or a Hub data set")
     add = parser.add_argument
-    add("--split", help="of a data set with several")
+    add("--split", help="which split of a data set to read")
     add("--resolutions", metavar="FILE", help="the resolution set of a ForecastBench question set")
     add_output_flag(parser)
     add_sampling_flags(parser)

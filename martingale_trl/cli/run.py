@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=float,
         default=TOKENS_PER_SECOND,
         metavar=("SAMPLING", "TRAINING"),
-        help="over all GPUs, for a dry run's hours (default: {:g} {:g})".format(*TOKENS_PER_SECOND),
+        help="the rates over all GPUs, for a dry run's hours (default: {:g} {:g})".format(*TOKENS_PER_SECOND),
     )
 
 

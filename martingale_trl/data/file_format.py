@@ -16,7 +16,7 @@ def _setting(description: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class FileFormat:
     outcome_column: str | None = _setting("the column that says what came true; '' reads no outcomes")
-    encoding: str | None = _setting("of a text file, such as cp1251 (default: detected)")
+    encoding: str | None = _setting("a text file's encoding, such as cp1251 (default: detected by chardet)")
 
     def __post_init__(self) -> None:
         for name, choices in self.choices().items():
@@ -51,7 +51,7 @@ class QuestionFormat(FileFormat):
         "(default: the one way that fits every row)"
     )
     multiple_choice: Literal["draw", "skip"] | None = _setting(
-        "ask about one option of such a question, drawn at random, or leave it out (default: draw)"
+        "ask about a random option of a multiple-choice question, or leave the question out (default: draw)"
     )
 
 

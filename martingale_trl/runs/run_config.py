@@ -121,9 +121,9 @@ class RolloutSettings:
     """What a round trains on. A list gives a value for each round, and its last serves the rest."""
 
     samples_per_question: int | list[int] = 1
-    """A number, or a list with one for each round. Online, it is the trainer's `num_generations`."""
+    """Rollouts of each question: a number, or a list with one for each round."""
     max_questions: int | list[int] | None = None
-    """A number, or a list with one for each round. Each round draws anew. By default all."""
+    """The questions that each round draws anew: a number, or a list likewise. By default all."""
     temperature: float | None = None
     """By default `sampling.temperature`. Training rollouts always have top-p 1."""
     file: str | None = None

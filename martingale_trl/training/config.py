@@ -84,7 +84,7 @@ class MartingaleConfig(BaseConfig):
 
     # The loss mask
     answer_credit_tokens: int | None = setting(
-        None, "Credit only this many last sampled tokens, so that the prior cannot move to escape."
+        None, "Credit only this many last sampled tokens, which leaves the stated prior untrained."
     )
     credit_content_only: bool = setting(False, "Give no credit to special and whitespace tokens.")
 

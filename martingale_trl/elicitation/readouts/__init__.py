@@ -98,14 +98,15 @@ class ReadoutSettings:
         metadata={"help": "your own question for the probe, to which Yes means the first option"},
     )
     branches: tuple[str, ...] = field(
-        default=BRANCHES, metadata={"help": "which to sample (guided)", "choices": BRANCHES}
+        default=BRANCHES, metadata={"help": "the branches to sample (guided)", "choices": BRANCHES}
     )
     swap_options: bool = field(default=True, metadata={"help": "ask about the second option too (guided)"})
     two_turn: bool = field(
         default=False, metadata={"help": "use two turns even where a turn can be continued (guided)"}
     )
     thinking: str = field(
-        default="auto", metadata={"help": "auto, off, or two marks as in '<think> </think>' (guided)"}
+        default="auto",
+        metadata={"help": "the marks of thinking: auto, off, or two as in '<think> </think>' (guided)"},
     )
 
     def __post_init__(self) -> None:
