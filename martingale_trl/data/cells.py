@@ -27,7 +27,6 @@ _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _QUOTED_ITEMS = re.compile(rf"(?:(?:{_QUOTED.pattern})[,\s]*+)++")
 _FRACTION = re.compile(r"-?0[.,]\d+")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_decode = json.JSONDecoder().raw_decode
 
 show = reprlib.repr
 """A value for an error message, cut short."""
@@ -253,12 +252,11 @@ def decode_json(text: str) -> Any:
     if not spelled.startswith(("[", "{")):
         return text
     try:
-        value, end = _decode(spelled)
+        return json.loads(spelled)
     except RecursionError:
         raise MartingaleError(NESTED_TOO_DEEP) from None
     except ValueError:
         return text
-    return value if end == len(spelled) else text
 
 
 def check_nesting(value: dict[str, Any] | list[Any], levels: int = MAX_NESTING) -> None:

@@ -16,7 +16,7 @@ def _setting(description: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class FileFormat:
     outcome_column: str | None = _setting("the column that says what came true; '' reads no outcomes")
-    encoding: str | None = _setting("a text file's encoding, such as cp1251 (default: detected by chardet)")
+    encoding: str | None = _setting("a text file's encoding, such as cp1251 (default: Unicode or cp1252)")
 
     def __post_init__(self) -> None:
         for name, choices in self.choices().items():

@@ -3,11 +3,10 @@
 import json
 import logging
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -20,17 +19,27 @@ logger = logging.getLogger(__name__)
 Source = str | os.PathLike[str]
 T = TypeVar("T")
 
-# Left to choose among all that it knows, chardet took Windows-1252 for Mac or DOS text.
-_ENCODINGS = (
-    "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255",
-    "cp1256", "cp1257", "cp874", "koi8-r", "cp932", "cp949", "gb18030", "big5",
-)  # fmt: skip
+# Left to choose among more code pages, chardet read the Windows-1252 "Peña" as "Peńa".
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 _TYPED_FROM_CHARS = 10 * 2**20
 
 
 @contextmanager
 def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[TextIO]:
-    encoding = encoding or _detected_encoding(path, name)
+    if encoding is None:
+        encoding = chardet.detect(path.read_bytes(), max_bytes=sys.maxsize, include_encodings=_ENCODINGS)[
+            "encoding"
+        ]
+        if encoding is None:
+            raise MartingaleError(
+                f"{name} is a workbook, an archive or another binary file; unpack it, or save it as CSV "
+                "(UTF-8), JSON Lines or Parquet. If it is text, name its encoding with --encoding"
+            )
+        if encoding == "Windows-1252":
+            logger.warning(
+                f"{name} is not UTF-8, so it is read as {encoding}. If it was saved in another encoding, its "
+                "letters are garbled: name that one with --encoding."
+            )
     try:
         with path.open(encoding=encoding) as file:
             yield file
@@ -38,30 +47,6 @@ def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[Te
         raise MartingaleError(
             f"{name}: the text is not all {encoding}; name its encoding with --encoding, or save it as UTF-8"
         ) from None
-
-
-def _detected_encoding(path: Path, name: str) -> str:
-    with path.open("rb") as file:
-        # Given the whole file, chardet took one Russian line among 300 in English for Windows-1252.
-        lines = iter(partial(file.readline, 2**12), b"")
-        sample = b"".join(islice((line for line in lines if not line.isascii()), 100))
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
-        raise not_text(name)
-    if not encoding.lower().startswith("utf"):
-        words = " ".join(filterfalse(str.isascii, sample.decode(encoding, "replace").split()))
-        logger.warning(
-            f"{name} is not UTF-8. It is read as {encoding}, which gives {words[:60]!r}; "
-            "if that is garbled, name its encoding with --encoding."
-        )
-    return encoding
-
-
-def not_text(name: str) -> MartingaleError:
-    return MartingaleError(
-        f"{name} is a workbook, an archive or another binary file; unpack it, or save it as CSV (UTF-8), "
-        "JSON Lines or Parquet. If it is text, name its encoding with --encoding"
-    )
 
 
 def write_lines(path: Source, lines: Iterable[str]) -> None:

@@ -22,7 +22,7 @@ from typing import Any
 
 from martingale_trl.data.cells import NESTED_TOO_DEEP
 from martingale_trl.data.columns import plain_name
-from martingale_trl.data.text_files import not_text, open_text
+from martingale_trl.data.text_files import open_text
 from martingale_trl.errors import MartingaleError
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,6 @@ MAX_TITLE_LINES = 50
 
 _ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _WRAPPER_KEYS = frozenset(["metadata", "_metadata", "saved_content", "data"])
-_decode = json.JSONDecoder().raw_decode
 
 _DELIMITERS = ",;\t|"
 _SUMMARY_LABELS = frozenset({"total", "sum", "average", "avg", "mean", "median", "sd", "std", "stdev"})
@@ -54,8 +53,6 @@ def text_rows(
             if text.strip("\ufeff \t\n"):
                 break
         first = "".join(top[-1:]).strip()
-        if "\0" in first:
-            raise not_text(name)
         suffix = path.suffix.lower()
         is_json_lines = suffix in (".jsonl", ".ndjson")
         if not (is_json_lines or suffix == ".json" or re.match(r'\{\s*(["}]|$)|\[\s*([{\]"]|$)', first)):
@@ -70,7 +67,7 @@ def text_rows(
             raise MartingaleError(
                 f"{name}: a JSON document is over {MAX_DOCUMENT_BYTES:,} bytes; save it as JSON Lines"
             )
-        document = _json_document("".join([*top, file.read()]), name)
+        document = _parse_json("".join([*top, file.read()]), name)
     yield from ((None, row) for row in _unwrap(document))
 
 
@@ -87,12 +84,7 @@ def _json_lines(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
         text = text.strip().lstrip("\ufeff")
         if not text:
             continue
-        try:
-            value, end = _decode(text)
-            if end != len(text):
-                raise json.JSONDecodeError("Extra data", text, end)
-        except (ValueError, RecursionError) as error:
-            raise _invalid(f"{name}, line {line}", error) from None
+        value = _parse_json(text, name, line)
         if type(value) is dict and "data" not in value and "saved_content" not in value:
             yield line, value
         else:
@@ -100,12 +92,18 @@ def _json_lines(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
                 yield line, row
 
 
-def _json_document(text: str, name: str) -> Any:
+def _parse_json(text: str, name: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        place = f"{name}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else name
-        raise _invalid(place, error) from None
+    except RecursionError:
+        raise MartingaleError(f"{name}, line {first_line}: {NESTED_TOO_DEEP}") from None
+    except json.JSONDecodeError as error:
+        line, cause = first_line + error.lineno - 1, f"{error.msg}, column {error.colno}"
+    except ValueError:
+        line, cause = first_line, "a huge number"
+    raise MartingaleError(
+        f"{name}, line {line}: not valid JSON ({cause}); repair the line, or remove it if it was cut off"
+    )
 
 
 def _unwrap(value: Any) -> Iterator[Any]:
@@ -121,17 +119,6 @@ def _unwrap(value: Any) -> Iterator[Any]:
     value.reverse()
     while value:
         yield value.pop()
-
-
-def _invalid(place: str, error: Exception) -> MartingaleError:
-    if isinstance(error, RecursionError):
-        return MartingaleError(f"{place}: {NESTED_TOO_DEEP}")
-    cause = (
-        f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "a huge number"
-    )
-    return MartingaleError(
-        f"{place}: not valid JSON ({cause}); repair the line, or remove it if it was cut off"
-    )
 
 
 def _table_rows(

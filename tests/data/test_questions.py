@@ -5,12 +5,13 @@ from collections import Counter
 import datasets
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.questions import read_questions, write_questions
 from martingale_trl.data.records import Question
+from martingale_trl.data.text_files import open_text
 from martingale_trl.elicitation.prompts import evidence_of
 from martingale_trl.errors import MartingaleError
 
@@ -341,25 +342,34 @@ def test_named_columns_win_and_must_exist(save):
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        ("cp1251", "Пойдёт ли завтра снег в Казани?"),
         ("cp1252", "Will São Paulo’s cafés close?"),
-        ("koi8-r", "Пойдёт ли завтра снег в Казани?"),
-        ("cp874", "พรุ่งนี้ฝนจะตกไหม?"),
-        ("cp1253", "Θα βρέξει αύριο στην Αθήνα?"),
-        ("cp932", "明日は東京で雨が降りますか?"),
+        ("cp1252", "Will Peña win?"),
+        ("utf-8", "Is Ã© what a wrong code page makes of é?"),
+        ("utf-8", "Is <meta charset=windows-1252> enough for é?"),
         ("utf-16", "Пойдёт ли снег?"),
     ],
 )
 def test_text_is_decoded_wherever_it_stands(tmp_path, caplog, encoding, text):
-    plain = "".join(f"Is {number} odd?,{number % 2}\r\n" for number in range(3000))
+    plain = "".join(f"Is {number} odd?,{number % 2}\r\n" for number in range(20_000))
     (tmp_path / "a.csv").write_bytes(f"question,outcome\r\n{plain}{text},1\r\n".encode(encoding))
     assert read_questions(tmp_path / "a.csv")[-1].text == text
-    assert caplog.text.count("--encoding") == (encoding != "utf-16")
+    assert caplog.text.count("--encoding") == (encoding == "cp1252")
+
+
+@seed(0)
+@given(st.text(st.characters(exclude_categories=["Cs", "Cc"])))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "text.txt"
+    path.write_bytes(f"question\n{text}".encode())
+    with open_text(path, "text.txt") as file:
+        assert file.read() == f"question\n{text}"
 
 
 def test_a_named_encoding_is_used_and_checked(tmp_path, caplog):
     (tmp_path / "a.csv").write_bytes("question\nСнег?\n".encode("koi8-r"))
     assert (read(tmp_path / "a.csv", encoding="koi8-r")[0].text, caplog.text) == ("Снег?", "")
+    with pytest.raises(MartingaleError, match=r"not all utf-8.*--encoding"):
+        read(tmp_path / "a.csv", encoding="utf-8")
     with pytest.raises(MartingaleError, match="give one such as"):
         QuestionFormat(encoding="russian")
 

@@ -61,6 +61,7 @@ SAME_AS_CLEAN = {
     "tabs.tsv": CSV.replace(",", "\t"),
     "bom-crlf.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
     "utf16.txt": CSV.replace(",", "\t").encode("utf-16"),
+    "utf32.csv": CSV.encode("utf-32"),
     "windows.csv": CSV.encode("cp1252"),
     "decimal-commas.csv": "sep=;\n" + CSV.replace(",", ";").replace(".", ","),
     "percent.csv": 'ID, Prior, POSTERIOR , Outcome\ncafé, 25%, "7,0 %", no\nb, 50 %, 100%, TRUE\n',
@@ -114,10 +115,6 @@ REFUSED = {
     "summary.csv": (CSV + "Average,0.375,0.535,\n", "line 4: .*looks like a summary"),
     "cut.jsonl": (JSONL + '{"prior": 0.', "line 3: not valid JSON"),
     "two.jsonl": (JSONL.replace("\n", " ", 1), "line 1: not valid JSON"),
-    "mixed.csv": (
-        CSV.encode() + "é,0.1,0.2,1\n".encode() * 200 + b"\xe9,0.1,0.2,1\n",
-        "not all utf-8.*--encoding",
-    ),
     "unmarked.csv": (CSV.replace("é", "e").encode("utf-16-le"), "--encoding"),
     "packed.jsonl.gz": (gzip.compress(JSONL.encode()), "unpack it"),
     "cut.parquet": (b"PAR1\0\0", "not a readable Parquet file"),
