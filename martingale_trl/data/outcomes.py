@@ -104,12 +104,18 @@ def answer_positions(value: Any, options: Sequence[str], labels: Sequence[str] =
             found["outcome"] = 1 - int(number[1])
     found = {coding: position for coding, position in found.items() if 0 <= position < len(options)}
     if number and not found:
-        if number[1] == "-1":  # how data sets hide a test split's answers
+        if is_withheld(value):
             return None
         raise MartingaleError(
             f"the answer is {show(value)}, but there are {len(options)} options; correct it"
         )
     return found
+
+
+def is_withheld(value: Any) -> bool:
+    """Data sets write -1 for an answer that they lack or hide."""
+    number = _WHOLE_NUMBER.fullmatch(_plain(str(value)))
+    return bool(number and number[1] == "-1")
 
 
 def is_yes(option: str) -> bool:

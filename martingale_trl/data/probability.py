@@ -148,11 +148,12 @@ _VERDICT = re.compile(r"(?:answer|prediction|verdict|decision)\W{1,12}(yes|true|
 _CONFIDENCE = re.compile(rf"(?<!/)\bconfidence(?:[ _](?:level|score))?(?:>|{_MARKUP}[:=])", _FLAGS)
 
 _UNITS = r"(?:one|two|three|four|five|six|seven|eight|nine|ten)"
+_COUNT = rf"(?:{_UNITS}|eleven|twelve|[a-z]{{3,5}}(?:teen|ty(?:-{_UNITS})?))"
 _ANY_CHANCE = re.compile(
     rf"""
     (?<![a-z\d_.,$€£])
-    (?: (?:\d{{1,3}}(?:[.,]\d{{1,9}})?\ ?|(?:{_UNITS}|eleven|twelve|[a-z]{{3,5}}(?:teen|ty))[ -])
-        (?:\\?[%％]|per\ ?cent\b|pct\b)
+    (?: (?:\d{{1,3}}(?:[.,]\d{{1,9}})?\ ?|{_COUNT}[ -]|(?:few|several)\ (?!per\ ?cent\b))
+        (?:\\?[%％]|per\ ?cent\b|pct\b|(?P<points>(?:percentage\ )?(?:points?|pts|pp)\b))
       | (?:(?:0[.,]|\.)\d{{1,40}}|1\.0{{1,4}})(?![a-z\d_]|\.\d)
       | (?P<weak>(?:\d{{1,3}}|{_UNITS})(?:/|[ -]in[ -]|\ out\ of\ )(?:\d{{1,4}}|{_UNITS})\b | fifty[- ]fifty
                | [1-9]\d(?={_CLOSING}(?:[.!](?!\d)|[\r\n<]|\Z)) ) )
@@ -176,6 +177,10 @@ _LEADS_TO_OWN_BELIEF = re.compile(
                \ (?:(?:now|more|like|about|around|roughly|only|nearer|closer|to)\ ){{0,3}}
              | (?:rais|lower|mov|bring|chang|adjust|bump|nudg|shift|push|cut|put|mak|drop)\w{{0,3}}
                \ (?:it|that|this|me)\ (?:(?:up|down|back|to|by|at|about|around)\ ){{0,3}} )\Z""",
+    _FLAGS,
+)
+_LEADS_TO_A_SHIFT = re.compile(
+    r"\b(?:up|down(?:wards?)?|upwards?|by|off|add|subtract|shave|take)\ (?:(?:an?|another|about)\ )?\Z",
     _FLAGS,
 )
 _LEADS_TO_A_FACT = re.compile(
@@ -354,6 +359,10 @@ def _may_replace(number: re.Match[str], belief: float) -> bool:
     before, after = _sentence_before(text, number.start()), text[number.end() : number.end() + 60]
     lead = before[-48:]
     is_own = _LEADS_TO_OWN_BELIEF.search(lead)
+    if number["points"]:
+        # "I go up ten points" leaves the belief behind, but "I went up ten points from my prior" explains it.
+        is_shift = _LEADS_TO_A_SHIFT.search(lead) and not after.startswith(" from")
+        return bool(is_own or (is_shift and _SPEAKS_OF_BELIEF.search(before)))
     if not is_own and (_MEASURES_SOMETHING.match(after) or _LEADS_TO_A_FACT.search(lead)):
         return False
     rest = _SENTENCE_BREAK.split(after)[0]

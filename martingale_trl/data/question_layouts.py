@@ -21,6 +21,7 @@ from martingale_trl.data.file_format import FormatNeeded, QuestionFormat
 from martingale_trl.data.outcomes import (
     answer_positions,
     is_marked_open,
+    is_withheld,
     is_yes,
     outcome_from_index,
     to_outcome,
@@ -58,6 +59,8 @@ class Draft:
     answer_column: str | None = None
     positions: dict[str, int] | None = None
     """The right option's position, under each coding that fits this row."""
+    is_minus_one: bool = False
+    """Of a yes-or-no label, where it says either that there is no answer or that the answer is no."""
 
     def finished(self, position: int | None) -> Question:
         question = self.question
@@ -130,8 +133,9 @@ class QuestionLayout:
         is_skipped = len(choices) > 2 and self._format.multiple_choice == "skip"
         if is_skipped or (not choices and market_type.lower() not in ("binary", "normal")):
             return "not a two-option question"
+        is_minus_one = self._is_a_guess and not choices and any(is_withheld(row[c]) for c in self._answer)
         try:
-            positions = self._read_positions(row, choices, labels)
+            positions = None if is_minus_one else self._read_positions(row, choices, labels)
         except MartingaleError as error:
             raise (NotAnAnswer(error) if self._is_a_guess else error) from None
         if positions == {}:
@@ -146,7 +150,8 @@ class QuestionLayout:
             metadata=read_metadata(row, self._metadata, self._columns.unclaimed),
         )
         is_ours = self._is_outcome or self._kind in ("", "correctoption")
-        return Draft(question, choices or [*_YES_OR_NO], None if is_ours else self._answer[0], positions)
+        column = None if is_ours else self._answer[0]
+        return Draft(question, choices or [*_YES_OR_NO], column, positions, is_minus_one)
 
     def _no_text(self, row: Cells) -> MartingaleError:
         wanted = self._format.question_column or "question"

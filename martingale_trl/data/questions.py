@@ -21,7 +21,7 @@ from martingale_trl.data.question_layouts import (
     right_position,
 )
 from martingale_trl.data.records import FORMAT_VERSION, Question, describe_drops
-from martingale_trl.data.sources import convert_rows, memory_rows, source_rows, without_lines
+from martingale_trl.data.sources import LocatedRows, convert_rows, memory_rows, source_rows, without_lines
 from martingale_trl.data.text_files import Source, to_json, write_rows
 from martingale_trl.errors import MartingaleError
 
@@ -49,13 +49,12 @@ def read_questions(
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "questions"
     rows = _rows(source, name, split, resolutions, file_format)
     try:
-        drafts = list(convert_rows(rows, name, lambda columns: _layout(columns, file_format), file_format))
+        drafts = _drafts(rows, name, file_format)
     except NotAnAnswer as error:
         logger.warning(
             f"{error}. So that column is not taken for the answers, and no question has an outcome."
         )
-        unanswered = replace(file_format, outcome_column="")
-        drafts = list(convert_rows(rows, name, lambda columns: _layout(columns, unanswered)))
+        drafts = _drafts(rows, name, replace(file_format, outcome_column=""))
     usable = [draft for draft in drafts if isinstance(draft, Draft)]
     codings = fitting_codings(usable)
     left_out = Counter(draft for draft in drafts if isinstance(draft, str))
@@ -141,11 +140,23 @@ def _rows(
     ]
 
 
-def _layout(columns: tuple[str, ...], file_format: QuestionFormat) -> Callable[[Cells, int], Draft | str]:
-    # Left-out entries keep their place among the rows, so that errors count rows as the file does.
-    if columns == (_LEFT_OUT,):
-        return lambda row, _: row[_LEFT_OUT]
-    return QuestionLayout(columns, file_format).draft
+def _drafts(rows: LocatedRows, name: str, file_format: QuestionFormat) -> list[Draft | str]:
+    def layout(columns: tuple[str, ...]) -> Callable[[Cells, int], Draft | str]:
+        # Left-out entries keep their place among the rows, so that errors count rows as the file does.
+        if columns == (_LEFT_OUT,):
+            return lambda row, _: row[_LEFT_OUT]
+        return QuestionLayout(columns, file_format).draft
+
+    drafts = list(convert_rows(rows, name, layout, file_format))
+    usable = [draft for draft in drafts if isinstance(draft, Draft)]
+    if minus_ones := [draft for draft in usable if draft.is_minus_one]:
+        found = (
+            f"{name}: `{minus_ones[0].answer_column}` is -1 in {len(minus_ones):,} of {len(usable):,} rows"
+        )
+        if not any(1 in (draft.positions or {}).values() for draft in usable):
+            raise NotAnAnswer(f"{found} and never 0, so -1 could mean no or no answer; write 0 for no")
+        logger.warning(f"{found}, which get no outcome.")
+    return drafts
 
 
 def _log_choices_made(name: str, drafts: list[Draft], codings: set[str], file_format: QuestionFormat) -> None:

@@ -303,6 +303,16 @@ def test_a_label_that_is_no_answer_stays_a_column(caplog):
     assert "not taken for the answers" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("labels", "outcomes", "warning"),
+    [([1, -1, 0], [1, None, 0], "-1 in 1 of 3 rows"), ([1, "-1", 1], [None] * 3, "could mean no")],
+)
+def test_a_label_of_minus_one_is_no_answer_unless_it_might_mean_no(caplog, labels, outcomes, warning):
+    questions = read_questions(numbered([{"label": label} for label in labels]))
+    assert [question.outcome for question in questions] == outcomes
+    assert warning in caplog.text
+
+
 def test_a_class_label_is_read_by_its_name():
     dataset = datasets.Dataset.from_list(numbered([{"label": 0}, {"label": 1}]))
     for names, outcomes in ((["True", "False"], [1, 0]), (["entailment", "neutral"], [None, None])):
