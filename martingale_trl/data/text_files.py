@@ -27,10 +27,9 @@ _TYPED_FROM_CHARS = 10 * 2**20
 @contextmanager
 def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[TextIO]:
     if encoding is None:
-        encoding = chardet.detect(path.read_bytes(), max_bytes=sys.maxsize, include_encodings=_ENCODINGS)[
-            "encoding"
-        ]
-        if encoding is None:
+        # charset-normalizer would need no pins in the lm-eval extra, but read a lone UTF-8 "£" as "Â£".
+        detected = chardet.detect(path.read_bytes(), max_bytes=sys.maxsize, include_encodings=_ENCODINGS)
+        if (encoding := detected["encoding"]) is None:
             raise MartingaleError(
                 f"{name} is a workbook, an archive or another binary file; unpack it, or save it as CSV "
                 "(UTF-8), JSON Lines or Parquet. If it is text, name its encoding with --encoding"

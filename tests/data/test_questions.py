@@ -354,6 +354,7 @@ def test_named_columns_win_and_must_exist(save):
     [
         ("cp1252", "Will São Paulo’s cafés close?"),
         ("cp1252", "Will Peña win?"),
+        ("utf-8", "£?"),
         ("utf-8", "Is Ã© what a wrong code page makes of é?"),
         ("utf-8", "Is <meta charset=windows-1252> enough for é?"),
         ("utf-16", "Пойдёт ли снег?"),
