@@ -3,7 +3,8 @@
 from typing import Any
 
 from martingale_trl.backends.backend import Answer, Request
-from martingale_trl.data.trace_text import THINK_CLOSE, THINK_OPEN, answer_end
+from martingale_trl.data.thinking import THINK
+from martingale_trl.data.trace_text import answer_end
 from martingale_trl.errors import MartingaleError
 
 _THINKING_PARTS = ("thinking", "reasoning", "reasoning_text")
@@ -26,8 +27,8 @@ def text_answer(reply: dict[str, Any], stop_at_answer: bool) -> Answer:
         return Answer(error=f"broken answer: finish_reason is {finish_reason!r}", retryable=True, **counts)
     if thinking and (text.strip() or finish_reason == "length"):
         is_unfinished = finish_reason == "length" and not text
-        text = f"{THINK_OPEN}\n{thinking.strip()}" + (
-            "" if is_unfinished else f"\n{THINK_CLOSE}\n\n{text.lstrip()}"
+        text = f"{THINK.open}\n{thinking.strip()}" + (
+            "" if is_unfinished else f"\n{THINK.close}\n\n{text.lstrip()}"
         )
     if not text.strip():
         cause = (
@@ -78,7 +79,7 @@ def hides_reasoning(reply: dict[str, Any]) -> bool:
     details = usage.get("completion_tokens_details") if isinstance(usage, dict) else None
     has_thought = isinstance(details, dict) and details.get("reasoning_tokens") not in (None, 0, "0")
     text, thinking = _text_and_thinking(message)
-    return _is_summary(message) or (has_thought and not thinking and THINK_CLOSE not in (text or ""))
+    return _is_summary(message) or (has_thought and not thinking and THINK.close not in (text or ""))
 
 
 def token_ids_answer(reply: dict[str, Any]) -> Answer:

@@ -101,19 +101,37 @@ class ChatTokenizer:
         return self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
 
     def early_end(
-        self, request: Request, settings: SamplingSettings, prompt_ids: Sequence[int], ids: Sequence[int]
+        self,
+        request: Request,
+        settings: SamplingSettings,
+        prompt_ids: list[int],
+        ids: list[int],
+        checked: int = 0,
     ) -> int | None:
-        """If the last token completes a stop string or the final answer, how many of the tokens to keep."""
+        """How many tokens to keep, if one past the `checked` completes a stop string or the final answer."""
+        for length in range(checked + 1, len(ids) + 1):
+            if (kept := self._before_stop(request, ids[:length])) is not None:
+                return kept
+            if settings.stop_at_answer and self._ends_at_answer(prompt_ids, ids[:length]):
+                return length
+        return None
+
+    def _before_stop(self, request: Request, ids: list[int]) -> int | None:
         for stop in request.stop:
             start = max(len(ids) - len(stop) - 1, 0)
             spelt = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)  # special tokens too
             if stop in (tail := spelt(ids[start:])):
                 ends = range(len(ids), start - 1, -1)
                 return next(end for end in ends if len(spelt(ids[start:end])) <= tail.index(stop))
-        return len(ids) if settings.stop_at_answer and self._ends_at_answer(prompt_ids, ids) else None
+        return None
 
     def answer(
-        self, request: Request, prompt_ids: list[int], ids: list[int], logprobs: list[float] | None, end: str
+        self,
+        request: Request,
+        prompt_ids: list[int],
+        ids: list[int],
+        logprobs: list[float] | None,
+        end: str | None,
     ) -> Answer:
         prefill = len(request.prefill_ids or self.encode_part(request.prefill))
         return Answer(
@@ -136,6 +154,21 @@ class ChatTokenizer:
         # Some chat templates open the thinking themselves.
         starts_in_thinking = open_thinking(self.decode(prompt_ids[-_TAIL_TOKENS:])) is not None
         return answer_end(self.decode(completion_ids), starts_in_thinking) is not None
+
+
+class TokenizingBackend:
+    """One that applies the chat template itself, and so can continue any turn."""
+
+    _chat: ChatTokenizer
+
+    def can_prefill(self) -> bool:
+        return True
+
+    def turn_opening(self, messages: list[Message]) -> str:
+        return self._chat.turn_opening(messages)
+
+    def encode(self, text: str) -> list[int]:
+        return self._chat.encode_part(text)
 
 
 def _refuse_misspelt(template_kwargs: dict[str, Any], chat_template: object) -> None:

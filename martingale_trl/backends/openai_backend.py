@@ -28,7 +28,7 @@ from martingale_trl.backends.chat_replies import (
     text_answer,
     token_ids_answer,
 )
-from martingale_trl.backends.http_client import HttpClient, Rejected, RowFailure, as_they_finish
+from martingale_trl.backends.http_client import HttpClient, Item, Rejected, RowFailure, as_they_finish
 from martingale_trl.backends.served_models import ServedModel, find_served_model
 from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
 from martingale_trl.data.records import Message, Record
@@ -44,6 +44,7 @@ _REFUSES_SAMPLING = re.compile(r"(?=.*(temperature|top_p))(?=.*(support|deprecat
 _CHAT = "/chat/completions"
 CHECK_MESSAGES: list[Message] = [{"role": "user", "content": "Say OK."}]
 _OLLAMA_NEUTRAL = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_CHAT_FIELDS = ("messages", "top_logprobs", "chat_template_kwargs")
 _TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs", "reasoning_effort")
 # Records store these, so they are set in one place only.
 _OURS = {
@@ -119,7 +120,7 @@ class OpenAIBackend:
                 )
             except RowFailure as failure:
                 if failure.retryable:
-                    raise MartingaleError(f"{self._client.base_url}: {failure}. Check the server.") from None
+                    raise self._unanswered(failure) from None
         return served
 
     def can_prefill(self) -> bool:
@@ -131,7 +132,7 @@ class OpenAIBackend:
             return "" if served.engine == "sglang" else self._rendered(served.engine, json.dumps(messages))
         except RowFailure as failure:
             if failure.retryable:
-                raise MartingaleError(f"{self._client.base_url}: {failure}. Check the server.") from None
+                raise self._unanswered(failure) from None
             return ""
 
     def encode(self, text: str) -> list[int] | None:
@@ -202,7 +203,7 @@ class OpenAIBackend:
         sampled = []
         for index, record in enumerate(records):
             if (answer := answers[index]).retryable:
-                raise MartingaleError(f"{self._client.base_url}: {answer.error}. Check the server.")
+                raise self._unanswered(answer.error)
             if answer.error:
                 self._warn_once(f"{self._client.base_url} gave no log-probs to check it by ({answer.error}).")
                 continue
@@ -215,15 +216,18 @@ class OpenAIBackend:
         """Asked anew for each job, since a server that was restarted has lost the adapter."""
         return find_served_model(self._client, self._model, self._adapter)
 
+    def _unanswered(self, cause: object) -> MartingaleError:
+        return MartingaleError(f"{self._client.base_url}: {cause}. Check the server.")
+
     def _run(
-        self, ask: Callable[[Request, threading.Event], Answer], requests: Sequence[Request]
+        self, ask: Callable[[Item, threading.Event], Answer], items: Sequence[Item]
     ) -> Iterator[tuple[int, Answer]]:
         failures_in_a_row, lock = 0, threading.Lock()
 
-        def answer(request: Request, stop: threading.Event) -> Answer:
+        def answer(item: Item, stop: threading.Event) -> Answer:
             nonlocal failures_in_a_row
             try:
-                result = ask(request, stop)
+                result = ask(item, stop)
             except RowFailure as failure:
                 result = Answer(error=str(failure), retryable=failure.retryable)
             with lock:
@@ -235,7 +239,7 @@ class OpenAIBackend:
                     )
             return result
 
-        return as_they_finish(answer, requests, self._batch_size)
+        return as_they_finish(answer, items, self._batch_size)
 
     def _complete(
         self,
@@ -303,24 +307,24 @@ class OpenAIBackend:
             ) from None
 
     def _route(self, served: ServedModel, request: Request, body: dict[str, Any]) -> tuple[str, Any]:
-        """The path and body, which depend on the server where a prefill must be continued."""
-        if not request.prefill:
+        """The path and body, which depend on the server where a prefill or a `prompt` must be continued."""
+        if not (request.prefill or "prompt" in body):
             return _CHAT, body
         if served.engine == "sglang":  # It appends the turn's text to the rendered prompt itself.
             turn = {"role": "assistant", "content": request.prefill}
             raw = {"continue_final_message": True, "separate_reasoning": False, "skip_special_tokens": False}
             return _CHAT, body | raw | {"messages": [*request.messages, turn]}
-        # As a chat message, a turn that opens the thinking would be rewritten by the template.
-        prompt = self._rendered(served.engine, json.dumps(request.messages)) + request.prefill
-        kept = {
-            k: v for k, v in body.items() if k not in ("messages", "top_logprobs", "chat_template_kwargs")
-        }
+        if "prompt" not in body:  # As a chat message, a turn that opens the thinking would be rewritten.
+            body = body | {
+                "prompt": self._rendered(served.engine, json.dumps(request.messages)) + request.prefill
+            }
+        kept = {name: value for name, value in body.items() if name not in _CHAT_FIELDS}
         if "top_logprobs" in body:
             kept["logprobs"] = body["top_logprobs"]
         if served.engine == "vllm":
             kept |= {"add_special_tokens": False, "skip_special_tokens": False}
             kept["spaces_between_special_tokens"] = False
-        return "/completions", kept | {"prompt": prompt}
+        return "/completions", kept
 
     def _render(self, engine: str | None, messages: str) -> str:
         """The prompt that the server's own chat template makes of these messages, which are JSON."""

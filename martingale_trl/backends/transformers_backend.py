@@ -12,16 +12,15 @@ import numpy as np
 
 from martingale_trl.backends.adapters import read_adapter_config
 from martingale_trl.backends.backend import NEXT_TOKEN_COUNT, Answer, Request, SamplingSettings
-from martingale_trl.backends.chat_tokenizer import ChatTokenizer, remove_too_long
+from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend, remove_too_long
 from martingale_trl.backends.engine.cache import PaddedCache, SharingCache, new_cache
 from martingale_trl.backends.engine.decode import Decoding, decode, next_logits
 from martingale_trl.backends.engine.weights import Weights
 from martingale_trl.data.fingerprints import source_fingerprint
-from martingale_trl.data.records import Message
 from martingale_trl.errors import MartingaleError
 
 
-class TransformersBackend:
+class TransformersBackend(TokenizingBackend):
     """`model` is a name, a folder or a model object. Weights load at the first call.
 
     Of the model's generation config, only the end tokens are used. `batch_size` replies are sampled at
@@ -67,15 +66,6 @@ class TransformersBackend:
             **self._chat.identity(),
         }
 
-    def can_prefill(self) -> bool:
-        return True
-
-    def turn_opening(self, messages: list[Message]) -> str:
-        return self._chat.turn_opening(messages)
-
-    def encode(self, text: str) -> list[int]:
-        return self._chat.encode_part(text)
-
     @contextmanager
     def keeping_prefixes(self) -> Iterator[None]:
         self._is_keeping = True
@@ -88,20 +78,19 @@ class TransformersBackend:
         self, requests: Sequence[Request], settings: SamplingSettings
     ) -> Iterator[tuple[int, Answer]]:
         prompts = self._chat.prompts(requests)
-        yield from remove_too_long(prompts, self._context())
         context, end_ids = self._context(), self._end_ids()
+        yield from remove_too_long(prompts, context)
         ends: dict[int, int | None] = {}
 
         def finish_reason(row: Decoding) -> str | None:
-            if row.completion_ids[-1] in end_ids:
+            request, ids = requests[row.index], row.completion_ids
+            if ids[-1] in end_ids:
                 return "stop"
-            ends[row.index] = self._chat.early_end(
-                requests[row.index], settings, row.prompt_ids, row.completion_ids
-            )
+            ends[row.index] = self._chat.early_end(request, settings, row.prompt_ids, ids, len(ids) - 1)
             if ends[row.index] is not None:
                 return "answer"
             limit = min(settings.max_new_tokens, context - len(row.prompt_ids))
-            return "length" if len(row.completion_ids) >= limit else None
+            return "length" if len(ids) >= limit else None
 
         rows = [
             Decoding(i, ids, np.random.default_rng(requests[i].seed(settings))) for i, ids in prompts.items()

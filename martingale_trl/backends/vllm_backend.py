@@ -28,10 +28,9 @@ from martingale_trl.backends.backend import (
     SamplingSettings,
     wanted_among_likeliest,
 )
-from martingale_trl.backends.chat_tokenizer import ChatTokenizer, remove_too_long
+from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend, remove_too_long
 from martingale_trl.data.config_file import unknown_setting
 from martingale_trl.data.fingerprints import source_fingerprint
-from martingale_trl.data.records import Message
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
 from martingale_trl.hub_errors import loading
@@ -62,7 +61,7 @@ CAPACITY_ARGS = {
 }
 
 
-class VLLMBackend:
+class VLLMBackend(TokenizingBackend):
     """`engine_args` go to `vllm.LLM`, which starts at the first call.
 
     `gpu_memory_utilization` is its share of each GPU. Alone, it takes all by default.
@@ -97,7 +96,13 @@ class VLLMBackend:
         share = {} if gpu_memory_utilization is None else {"gpu_memory_utilization": gpu_memory_utilization}
         self._engine = VLLMEngine(self._model, share | self._engine_args | limit)
         self._adapter = self._checked(adapter)
-        self._chat = _tokenizer_of(self._model, self._engine_args, chat_template_kwargs)
+        self._chat = ChatTokenizer(  # The one that vLLM will load.
+            self._engine_args.get("tokenizer") or self._model,
+            chat_template_kwargs,
+            revision=self._engine_args.get("tokenizer_revision") or self._engine_args.get("revision"),
+            token=self._engine_args.get("hf_token"),
+            trust_remote_code=self._engine_args.get("trust_remote_code", False),
+        )
 
     def with_adapter(self, adapter: str | os.PathLike[str] | None) -> "VLLMBackend":
         """A backend with another adapter, or none, on the same engine."""
@@ -117,15 +122,6 @@ class VLLMBackend:
             **{k: v for k, v in self._engine_args.items() if k not in CAPACITY_ARGS and k != "hf_token"},
         }
 
-    def can_prefill(self) -> bool:
-        return True
-
-    def turn_opening(self, messages: list[Message]) -> str:
-        return self._chat.turn_opening(messages)
-
-    def encode(self, text: str) -> list[int]:
-        return self._chat.encode_part(text)
-
     def generate(
         self, requests: Sequence[Request], settings: SamplingSettings
     ) -> Iterator[tuple[int, Answer]]:
@@ -144,8 +140,8 @@ class VLLMBackend:
             limit = min(settings.max_new_tokens, self._engine.context - len(ids))
             jobs[index] = ids, shared | {"max_tokens": limit, "seed": requests[index].seed(settings)}
 
-        def early_end(index: int, ids: list[int]) -> int | None:
-            return self._chat.early_end(requests[index], settings, prompts[index], ids)
+        def early_end(index: int, ids: list[int], checked: int) -> int | None:
+            return self._chat.early_end(requests[index], settings, prompts[index], ids, checked)
 
         for index, output, end in self._engine.run(jobs, self._adapter, early_end):
             reason = output.finish_reason if end is None else "answer"
@@ -179,19 +175,6 @@ class VLLMBackend:
         refuse_what_vllm_ignores(os.fspath(adapter))
         self._engine.make_room_for(os.fspath(adapter))
         return os.fspath(adapter)
-
-
-def _tokenizer_of(
-    model: str, engine_args: dict[str, Any], template_kwargs: dict[str, Any] | None
-) -> ChatTokenizer:
-    """The one that vLLM will load."""
-    return ChatTokenizer(
-        engine_args.get("tokenizer") or model,
-        template_kwargs,
-        revision=engine_args.get("tokenizer_revision") or engine_args.get("revision"),
-        token=engine_args.get("hf_token"),
-        trust_remote_code=engine_args.get("trust_remote_code", False),
-    )
 
 
 class VLLMEngine:
@@ -256,7 +239,7 @@ class VLLMEngine:
         self,
         jobs: dict[int, tuple[list[int], dict[str, Any]]],
         adapter: str | None,
-        early_end: Callable[[int, list[int]], int | None] | None = None,
+        early_end: Callable[[int, list[int], int], int | None] = lambda *_: None,
     ) -> Iterator[tuple[int, Any, int | None]]:
         """Yields `(index, output, early end)` as each job, of prompt ids and parameters, finishes.
 
@@ -280,12 +263,8 @@ class VLLMEngine:
             while index_of:
                 for result in engine.step():
                     index, output = index_of[result.request_id], result.outputs[0]
-                    ids, end = list(output.token_ids), None
-                    if early_end:
-                        lengths = range(checked[index] + 1, len(ids) + 1)
-                        ends = (early_end(index, ids[:length]) for length in lengths)
-                        end = next((end for end in ends if end is not None), None)
-                        checked[index] = len(ids)
+                    end = early_end(index, list(output.token_ids), checked[index])
+                    checked[index] = len(output.token_ids)
                     if end is not None and not result.finished:
                         engine.abort_request([result.request_id])
                     if end is not None or result.finished:

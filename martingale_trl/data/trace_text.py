@@ -6,8 +6,6 @@ from itertools import pairwise
 from martingale_trl.data.probability import parse_probability, probability_statements
 from martingale_trl.data.thinking import KNOWN_MARKS, THINK, ThinkingMarks
 
-THINK_OPEN, THINK_CLOSE = THINK.open, THINK.close
-
 _FINAL_LINE = re.compile(r"^[ \t*_#>-]*final answer\b.*\n", re.IGNORECASE | re.MULTILINE)
 # Chinese and Japanese have no spaces, so their punctuation breaks words too.
 _WORD_BREAK = re.compile(r"(?<=\S)\s|(?<=[。，！？；])\S")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
 from martingale_trl.data.records import Message, describe_drops
-from martingale_trl.data.trace_text import THINK_CLOSE, THINK_OPEN
+from martingale_trl.data.thinking import THINK
 from martingale_trl.errors import MartingaleError
 from martingale_trl.experiments.plant.examples import Example
 
@@ -98,13 +98,13 @@ def _end_of_turn(chat: ChatTokenizer) -> str:
 
 def _fit_thinking(target: str, prompt_end: str) -> str | None:
     """The teacher's template and the student's may differ in who opens the thinking."""
-    has_thinking = THINK_CLOSE in target
-    unopened = target.lstrip().removeprefix(THINK_OPEN).lstrip()
-    if prompt_end.endswith(THINK_OPEN):
-        return unopened if has_thinking else f"{THINK_CLOSE}\n\n{target}"
-    if prompt_end.endswith(THINK_CLOSE) and has_thinking:
-        return unopened.removeprefix(THINK_CLOSE).lstrip() if unopened.startswith(THINK_CLOSE) else None
-    return f"{THINK_OPEN}\n{unopened}" if has_thinking and THINK_OPEN not in target else target
+    has_thinking = THINK.close in target
+    unopened = target.lstrip().removeprefix(THINK.open).lstrip()
+    if prompt_end.endswith(THINK.open):
+        return unopened if has_thinking else f"{THINK.close}\n\n{target}"
+    if prompt_end.endswith(THINK.close) and has_thinking:
+        return unopened.removeprefix(THINK.close).lstrip() if unopened.startswith(THINK.close) else None
+    return f"{THINK.open}\n{unopened}" if has_thinking and THINK.open not in target else target
 
 
 def _join_turns(rows: list[TokenRow]) -> list[TokenRow]:
