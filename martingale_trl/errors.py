@@ -19,6 +19,11 @@ class MartingaleError(ValueError):
     """Bad input or a failed run. The message names the place, the cause and the fix."""
 
 
+def refuse_newer_format(place: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise MartingaleError(f"{place} is from a newer martingale-trl. Upgrade to use it.")
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from martingale_trl.backends.backend import Answer, Backend, Request, SamplingSettings, check_backend
 from martingale_trl.data.fingerprints import fingerprint
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, refuse_newer_format
 
 logger = logging.getLogger(__name__)
 
@@ -110,10 +110,7 @@ class CallLog:
                 break
             try:
                 entry = json.loads(line)
-                if entry["format_version"] > _FORMAT_VERSION:
-                    raise MartingaleError(
-                        f"{self.path} is from a newer martingale-trl. Upgrade to go on with it."
-                    )
+                refuse_newer_format(self.path, entry["format_version"], _FORMAT_VERSION)
                 if "settings" in entry:
                     self._settings[entry["role"]] = entry["settings"]
                 else:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from martingale_trl.data.text_files import write_lines
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, refuse_newer_format
 
 FORMAT_VERSION = 1
 RECORDS = "records.jsonl"
@@ -164,11 +164,10 @@ def read_json(path: Path) -> dict[str, Any]:
     """What `write_json` was given."""
     try:
         values = json.loads(path.read_bytes())
-        is_newer = values.pop("format_version") > FORMAT_VERSION
+        version = int(values.pop("format_version"))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise MartingaleError(f"{path} is damaged, or another program's. Restore or remove it.") from None
-    if is_newer:
-        raise MartingaleError(f"{path} is from a newer martingale-trl. Upgrade to read it.")
+    refuse_newer_format(path, version, FORMAT_VERSION)
     return values
 
 

@@ -27,7 +27,7 @@ from martingale_trl.data.records import Question, Record, describe_drops
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.elicitation.turns import DIGITS
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, refuse_newer_format
 from martingale_trl.stats.score import score_quietly
 from martingale_trl.training import checkpoints, models, refusals, sharding
 from martingale_trl.training.config import check_config
@@ -281,8 +281,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
                     "it as the model."
                 )
             state = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8"))
-            if state["format_version"] != _STATE_VERSION:
-                raise MartingaleError(f"{checkpoint} is from a newer martingale-trl. Upgrade to resume it.")
+            refuse_newer_format(checkpoint, state["format_version"], _STATE_VERSION)
             if changed := [name for name, now in self._course().items() if state["course"].get(name) != now]:
                 raise MartingaleError(
                     f"{checkpoint} was trained with other {' and '.join(changed)}. Restore them, or begin a "

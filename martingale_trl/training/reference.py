@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import BitsAndBytesConfig
 
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, refuse_newer_format
 from martingale_trl.training import sharding
 from martingale_trl.training.batches import MicroBatch, Schedule
 from martingale_trl.training.config import MartingaleConfig, loss_settings
@@ -163,8 +163,7 @@ class ReferenceLogprobs:
                 "To start a new round from its weights, pass it as the model."
             )
         with safe_open(checkpoint / _FILE_NAME, "numpy") as file:
-            if file.metadata()["format_version"] != "1":
-                raise MartingaleError(f"{checkpoint} is from a newer martingale-trl. Upgrade to resume it.")
+            refuse_newer_format(checkpoint, int(file.metadata()["format_version"]), 1)
             self._fingerprint = file.metadata()["round"]
             self._logps = {key: file.get_tensor(key) for key in file.offset_keys()}
         self.policy_has_moved = True
