@@ -38,13 +38,16 @@ class Columns:
         wanted = {plain_name(name) for name in names}
         return [column for column, name in self._plain_names.items() if name in wanted]
 
+    def find_first(self, *names: str) -> list[str]:
+        return next(filter(None, map(self.find, names)), [])
+
     def claim(self, *names: str) -> list[str]:
         found = self.find(*names)
         self.unclaimed = [column for column in self.unclaimed if column not in found]
         return found
 
     def claim_first(self, *names: str) -> list[str]:
-        return next((found for name in names if (found := self.claim(name))), [])
+        return self.claim(*self.find_first(*names))
 
     def claim_named(self, name: str | None, *otherwise: str) -> list[str]:
         """The column that the user named, which no other field may then claim. Its exact spelling wins."""
@@ -100,7 +103,7 @@ def read_metadata(row: Cells, packed: list[str], others: list[str]) -> dict[str,
 
 
 def check_version(value: Any, column: str, newest: int = FORMAT_VERSION) -> None:
-    if value == FORMAT_VERSION or is_empty(value):
+    if value in (FORMAT_VERSION, newest) or is_empty(value):
         return
     version = str(value).strip().removesuffix(".0")
     if version not in map(str, range(1, newest + 1)):

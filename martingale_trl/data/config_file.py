@@ -204,9 +204,8 @@ def _path_in(values: Any, location: Sequence[str | int]) -> list[str]:
     """Without the names of union members, which pydantic mixes in."""
     path = []
     for step in location:
-        if step in (
-            values if isinstance(values, Mapping) else range(len(values)) if type(values) is list else ()
-        ):
+        keys = range(len(values)) if type(values) is list else values
+        if isinstance(keys, Mapping | range) and step in keys:
             values = values[step]
             path.append(str(step))
     return path

@@ -99,14 +99,12 @@ class QuestionLayout:
         if file_format.outcome_column is not None:
             self._answer = columns.claim_named(file_format.outcome_column)
         else:
-            self._answer, self._correct_option = (
-                columns.claim(*OUTCOME_COLUMNS),
-                columns.claim("correct_option"),
-            )
+            self._answer = columns.claim(*OUTCOME_COLUMNS)
+            self._correct_option = columns.claim("correct_option")
             if not self._answer:
                 self._answer, self._correct_option = self._correct_option or columns.claim("answer"), []
             if not self._answer:  # It stays in the metadata too, where a user may group by it.
-                self._answer = next(filter(None, map(columns.find, _LIKELY_ANSWERS)), [])
+                self._answer = columns.find_first(*_LIKELY_ANSWERS)
                 self._is_a_guess = True
         self._kind = plain_name(self._answer[0]) if self._answer else ""
         self._is_outcome = self._kind in map(plain_name, OUTCOME_COLUMNS)
@@ -269,9 +267,8 @@ def _to_options(value: Any, column: str) -> tuple[list[Any], list[str]] | None:
             raise MartingaleError(f"`{column}` is {show(value)}; write it as JSON, with double quotes")
     if isinstance(value, Mapping):
         if "text" in value:
-            return to_list(value["text"], column) or [], [
-                *map(str, to_list(value.get("label"), column) or ())
-            ]
+            labels = to_list(value.get("label"), column) or ()
+            return to_list(value["text"], column) or [], list(map(str, labels))
         given = {str(label): option for label, option in value.items() if option is not None}
         return [*given.values()], [*given]
     if isinstance(value, str) and not value.lstrip().startswith("["):

@@ -112,6 +112,12 @@ def _to_row(question: Question) -> dict[str, Any]:
     }
 
 
+def _as_row(given: Any) -> Any:
+    if isinstance(given, Question):
+        return _to_row(given)
+    return {"question": given} if isinstance(given, str) else given
+
+
 def _rows(
     source: QuestionSource,
     name: str,
@@ -131,13 +137,7 @@ def _rows(
         return list(without_lines({_LEFT_OUT: row} if isinstance(row, str) else row for row in markets))
     if resolutions is not None:
         raise MartingaleError(f"{name} is not a ForecastBench question set; leave `resolutions` out")
-    return [
-        (
-            line,
-            _to_row(row) if isinstance(row, Question) else {"question": row} if isinstance(row, str) else row,
-        )
-        for line, row in rows
-    ]
+    return [(line, _as_row(row)) for line, row in rows]
 
 
 def _drafts(rows: LocatedRows, name: str, file_format: QuestionFormat) -> list[Draft | str]:
@@ -169,12 +169,10 @@ def _log_choices_made(name: str, drafts: list[Draft], codings: set[str], file_fo
     column = next((draft.answer_column for draft in drafts if draft.answer_column and draft.positions), None)
     if column and file_format.outcome_column is None:
         how = f", as {min(codings)}" if len(codings) == 1 else ""
-        earlier = (
-            ""
-            if column.lower() == "answer"
-            else " Release 0.1.0 did not: to resume its runs, set `outcome_column: ''`."
+        earlier = " Release 0.1.0 did not: to resume its runs, set `outcome_column: ''`."
+        logger.info(
+            f"{name}: outcomes are read from `{column}`{how}.{earlier * (column.lower() != 'answer')}"
         )
-        logger.info(f"{name}: outcomes are read from `{column}`{how}.{earlier}")
 
 
 def _forecastbench_rows(question_set: dict[str, Any], name: str, resolutions: Source | None) -> Iterator[Any]:

@@ -41,7 +41,7 @@ from martingale_trl.data.columns import (
 )
 from martingale_trl.data.file_format import BeliefFormat, FormatNeeded
 from martingale_trl.data.outcomes import is_marked_open, is_yes, outcome_from_index, to_outcome
-from martingale_trl.data.records import BRANCHES, FORMAT_VERSION, GUIDED_FORMAT_VERSION, Record
+from martingale_trl.data.records import BRANCHES, GUIDED_FORMAT_VERSION, Record
 from martingale_trl.errors import MartingaleError
 
 logger = logging.getLogger(__name__)
@@ -151,13 +151,11 @@ class RecordLayout:
         if not outcome and file_format.outcome_column is None:
             indexed = columns.claim("correct_option")
         self._outcome = indexed or outcome
-        self._named_outcome = outcome if not indexed and (self._first_option or self._options) else []
-        if not self._named_outcome:
+        self._names_options = bool(outcome and not indexed and (self._first_option or self._options))
+        if not self._names_options:
             self._add("outcome", self._outcome, outcome_from_index if indexed else to_outcome)
 
-        self._question = next(
-            filter(None, map(columns.find, ("question", "qtext", "title", "question_text"))), []
-        )
+        self._question = columns.find_first("question", "qtext", "title", "question_text")
         # A judge's output has the question's id in `id`. Elsewhere `id` may only number the samples.
         self._id_names_question = bool(columns.find("qtext"))
         self._has_seen_id = self._has_warned_of_gap = False
@@ -167,8 +165,7 @@ class RecordLayout:
 
     def record(self, row: Cells, number: int) -> Record:
         for column in self._version:
-            if row[column] not in (FORMAT_VERSION, GUIDED_FORMAT_VERSION):
-                check_version(row[column], column, GUIDED_FORMAT_VERSION)
+            check_version(row[column], column, GUIDED_FORMAT_VERSION)
         if self._resolved and is_marked_open(row, self._resolved):
             row = {**row, **dict.fromkeys(self._outcome)}
         record = Record("", "")
@@ -180,7 +177,7 @@ class RecordLayout:
         if self._branch:
             record.branch = self._read_branch(row)
         self._settle_beliefs(record, row)
-        if self._named_outcome:
+        if self._names_options:
             record.outcome = self._read_named_outcome(row)
         if self._metadata or self._columns.unclaimed:
             record.metadata = read_metadata(row, self._metadata, self._columns.unclaimed)
@@ -283,14 +280,14 @@ class RecordLayout:
     def _read_named_outcome(self, row: Cells) -> int | None:
         first = read_field(row, self._first_option, to_name)
         options = [first] if first else [str(name) for name in read_field(row, self._options, to_list) or ()]
-        column = self._named_outcome[0]
+        column = self._outcome[0]
         is_number = str(row[column]).strip()[:1].isdecimal()
         if is_number and options and not (self._outcome_is_ours or is_yes(options[0])):
             raise MartingaleError(
                 f"`{column}` is {show(row[column])}, which could be an option's position; rename it to "
                 "`correct_option` if 0 is the first option, or to `outcome` if 1 says the first came true"
             )
-        return read_field(row, self._named_outcome, partial(to_outcome, options=options))
+        return read_field(row, self._outcome, partial(to_outcome, options=options))
 
     def _warn_of_gap(self, record: Record, number: int) -> None:
         """A spreadsheet's merged cells name a question on its first row only."""
@@ -312,12 +309,10 @@ class RecordLayout:
         named = self._format
         if named.belief_column or not (self._prior or self._posterior or self._update or named.prior_column):
             missing = f"`{named.belief_column}`" if named.belief_column else "belief"
+        elif self._prior:
+            missing = f"`{named.posterior_column or 'posterior'}`"
         else:
-            missing = (
-                f"`{named.posterior_column or 'posterior'}`"
-                if self._prior
-                else f"`{named.prior_column or 'prior'}`"
-            )
+            missing = f"`{named.prior_column or 'prior'}`"
         return FormatNeeded(
             f"there is no {missing} column (found: {self._columns.describe()}); name the columns `prior` and "
             "`posterior`, or say which hold the beliefs"

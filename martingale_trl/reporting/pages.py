@@ -1,7 +1,7 @@
 """Write one HTML page that needs no other file, and its pictures as PNGs beside it."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
@@ -93,7 +93,13 @@ def write_page(
     )
     page = folder / (page_name or PAGE)
     page.write_text(html, encoding="utf-8", errors="backslashreplace")  # model text can hold half a surrogate
-    saved = () if page_name else _save_pictures(page, figures, pictures)
+    paths = {} if page_name else {name: _picture_path(page, name, "png") for name in figures}
+    for name, path in paths.items():
+        if name in pictures:
+            path.write_bytes(pictures[name])
+        else:  # An earlier report's picture would pass for this one's.
+            path.unlink(missing_ok=True)
+    saved = tuple(path for name, path in paths.items() if name in pictures)
     return Report(page, saved, verdict, explanation, drawn)
 
 
@@ -104,12 +110,3 @@ def _png(figure: Figure) -> bytes:
 
 def _picture_path(page: Path, name: str, file_format: str) -> Path:
     return page.with_name(f"{page.stem}_{name}.{file_format}")
-
-
-def _save_pictures(page: Path, names: Iterable[str], pictures: Mapping[str, bytes]) -> tuple[Path, ...]:
-    for name in names:
-        if name in pictures:
-            _picture_path(page, name, "png").write_bytes(pictures[name])
-        else:  # An earlier report's picture would pass for this one's.
-            _picture_path(page, name, "png").unlink(missing_ok=True)
-    return tuple(_picture_path(page, name, "png") for name in pictures)

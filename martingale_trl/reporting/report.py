@@ -21,6 +21,9 @@ from martingale_trl.stats.score import Score, score_beliefs
 from martingale_trl.stats.verdict import remaining_biases
 
 _MOST_PANELS = 12
+# What the page may hold, whichever of its three kinds it is.
+_PICTURES = ("forest", "anchoring", "updates", "binned_updates", "calibration", "brier_change")
+_PARTS = ("tone", "summary", "change_rows", "group_rows", "score_rows", "power")
 
 
 def write_report(
@@ -47,16 +50,12 @@ def write_report(
         content = _one_run(sources[0])
     else:
         content = _several(sources, by)
-    absent = ("forest", "anchoring", "updates", "binned_updates", "calibration", "brier_change")
-    pictures = dict.fromkeys(absent) | content.pop("figures") | {"training": training_figure(curves or {})}
+    pictures = dict.fromkeys(_PICTURES) | content.pop("figures") | {"training": training_figure(curves or {})}
     results = {name: content.pop(name) for name in ("table", "values")}
     content["warnings"] = (*warnings, *content["warnings"])
-    blank: dict[str, Any] = dict.fromkeys(
-        ["tone", "summary", "change_rows", "group_rows", "score_rows", "power"]
-    )
-    subject: dict[str, Any] = {"subject": " and ".join(source.name for source in sources), "findings": {}}
+    content.setdefault("subject", " and ".join(source.name for source in sources))
     report = write_page(
-        folder, template, pictures | dict(figures or {}), **(blank | subject | content | values)
+        folder, template, pictures | dict(figures or {}), **dict.fromkeys(_PARTS) | content | values
     )
     return replace(report, **results)
 
@@ -70,6 +69,7 @@ def _one_run(source: BeliefSource) -> dict[str, Any]:
         "verdict": verdict,
         "explanation": explanation,
         "summary": _summary([score]),
+        "findings": {},
         "power": rows.power_sentence(score),
         "warnings": score.warnings,
         "score_rows": rows.score_rows(scores),

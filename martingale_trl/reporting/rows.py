@@ -202,27 +202,25 @@ def capability_rows(changes: Sequence[CapabilityChange]) -> Rows:
 
 def bias_change_rows(column: str, comparisons: Mapping[str, Comparison]) -> Rows:
     """A row for each comparison and judged figure."""
-    rows = [
-        [
-            column,
-            "Questions",
-            "Figure",
-            "Before",
-            "After",
-            "Change in size",
-            "Interval",
-            "Token limit",
-            "Verdict",
-        ]
+    header = [
+        "Questions",
+        "Figure",
+        "Before",
+        "After",
+        "Change in size",
+        "Interval",
+        "Token limit",
+        "Verdict",
     ]
+    rows = [[column, *header]]
     for name, each in comparisons.items():
         limits = (number(score.token_limit_share, ".0%") for score in (each.before, each.after))
-        last = [" to ".join(limits) if _is_shown("token_limit_share", [each.before, each.after]) else _ABSENT]
+        limit = " to ".join(limits) if _is_shown("token_limit_share", [each.before, each.after]) else _ABSENT
         for figure in each.judged_by or ["slope"]:
             ends = [_cells(score, figure)[0] for score in (each.before, each.after)]
             size = each.changes[f"abs_{figure}"]
             change = [number(size.estimate, _SIGNED), interval(size.ci_low, size.ci_high)]
-            rows.append([name, f"{each.n_questions:,}", figure, *ends, *change, *last, each.verdict])
+            rows.append([name, f"{each.n_questions:,}", figure, *ends, *change, limit, each.verdict])
     return rows
 
 
@@ -290,9 +288,8 @@ def change_values(comparison: Comparison) -> Values:
 
 
 def _changes(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    states = dict.fromkeys(comparison.doubtful_guards, "in doubt") | dict.fromkeys(
-        comparison.failed_guards, "failed"
-    )
+    states = dict.fromkeys(comparison.doubtful_guards, "in doubt")
+    states |= dict.fromkeys(comparison.failed_guards, "failed")
     for field in FIGURES:
         for name in (field, f"abs_{field}"):
             if (change := comparison.changes.get(name)) and (change.estimate is not None or name in states):

@@ -56,9 +56,8 @@ def most_entrenched(table: BeliefTable, n: int) -> list[int]:
 def opposite_forced_priors(table: BeliefTable) -> Mapping[str, tuple[int, int]]:
     """Positions of rows: of the questions with the median and the widest gap between their posteriors."""
     rows = table.branch("forced")
-    rows = rows[
-        ~rows["swapped"]
-    ]  # Their text is about the other option, and would seem to contradict the numbers.
+    # A swapped row's text is about the other option, and would seem to contradict the numbers.
+    rows = rows[~rows["swapped"]]
     rows = rows[np.lexsort([rows["prior"], rows["question"]])]
     _, lowest, counts = np.unique(rows["question"], return_index=True, return_counts=True)
     low, high = rows[lowest], rows[lowest + counts - 1]
@@ -101,9 +100,8 @@ def _shown(record: Record) -> ShownTrace:
 
 def _pieces(record: Record) -> list[tuple[str, bool]]:
     text, pieces, done = record.completion or "", [], 0
-    if record.branch == "forced" and isinstance(
-        record.prompt, list
-    ):  # The two-turn form forces an earlier turn.
+    # The two-turn form forces an earlier turn.
+    if record.branch == "forced" and isinstance(record.prompt, list):
         earlier = list(dropwhile(lambda turn: turn.get("role") != "assistant", record.prompt))
         pieces += [(f"{prompt_text(earlier)}\n\n", False)] if earlier else []
     for start, end in [[0, len(text)]] if record.sampled_spans is None else record.sampled_spans:

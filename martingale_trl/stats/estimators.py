@@ -32,18 +32,14 @@ class Estimators:
         """Those that a score takes from here, with jackknife intervals."""
         if self.own and self.hidden:
             statistics = guided_statistics(self.table, self.own, self.hidden)
-            exact, update = (
-                self.own.mean(x) for x in (self.own.rows["exact_update"], self.own.update_without_noise)
-            )
+            exact = self.own.mean(self.own.rows["exact_update"])
+            update = self.own.mean(self.own.update_without_noise)
             question = np.arange(len(exact))
         else:
             statistics = {"mean_update": self._mean_over_pairs(self.table.pairs.update)}
             rows = self.table.own
-            exact, update, question = (
-                rows["exact_update"],
-                rows["posterior"] - rows["prior"],
-                rows["question"],
-            )
+            exact, question = rows["exact_update"], rows["question"]
+            update = rows["posterior"] - rows["prior"]
         if (known := np.isfinite(exact)).any():
             statistics["evidence_use"] = self._regression(exact[known], update[known], question[known])
         return statistics

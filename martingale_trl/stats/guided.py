@@ -201,9 +201,8 @@ def _divided(numerator: Floats, denominator: Floats) -> Floats:
 
 def _sd_over_questions(values: Floats, squares: Floats | None = None) -> Statistic:
     if squares is None:
-        values = values - np.nansum(values) / max(
-            np.isfinite(values).sum(), 1
-        )  # keeps the sums from cancelling
+        mean = np.nansum(values) / max(np.isfinite(values).sum(), 1)
+        values = values - mean  # keeps the sums from cancelling
         squares = values**2
 
     def formula(totals: Floats) -> Floats:
