@@ -67,10 +67,9 @@ class Comparison:
 
 
 def compare_records(
-    before: Iterable[Record], after: Iterable[Record], *, seed: int = 0, alarms: Sequence[GuardrailAlarm] = ()
+    before: Iterable[Record], after: Iterable[Record], *, alarms: Sequence[GuardrailAlarm] = ()
 ) -> Comparison:
-    """`compare_beliefs` of two runs' records."""
-    return compare_beliefs(*map(BeliefTable.from_records, (before, after)), seed=seed, alarms=alarms)
+    return compare_beliefs(*map(BeliefTable.from_records, (before, after)), alarms=alarms)
 
 
 def compare_beliefs(

@@ -80,14 +80,13 @@ class SweepSummary:
 
 
 def summarise_sweep(
-    arms: Mapping[str, Mapping[int, FinishedRun | str]], control: str | None = None, *, seed: int = 0
+    arms: Mapping[str, Mapping[int, FinishedRun | str]], control: str | None = None
 ) -> SweepSummary:
     """Every figure is of the questions that all finished runs were asked.
 
     Args:
         arms: By arm and seed, the finished run, or a sentence on why it failed.
         control: The arm that the others are compared with. By default the first.
-        seed: The bootstrap's.
     """
     control = next(iter(arms), "") if control is None else control
     if control not in arms:
@@ -102,11 +101,11 @@ def summarise_sweep(
     sides = on_shared_questions(*whole) if whole else []
     questions = sides[0].question_ids if sides else []
     n_left_out = len({question for table in whole for question in table.question_ids}) - len(questions)
-    resampled = bootstrap([Estimators(table).of_beliefs() for table in sides], seed) if sides else []
+    resampled = bootstrap([Estimators(table).of_beliefs() for table in sides], seed=0) if sides else []
     figures = [each | {"abs_slope": np.abs(each["slope"])} for each in resampled]
     starts, ends = (dict(zip(finished, figures[side::2], strict=True)) for side in (0, 1))
     comparisons = {
-        key: compare_beliefs(before, after, seed=seed, alarms=finished[key].alarms)
+        key: compare_beliefs(before, after, alarms=finished[key].alarms)
         for key, before, after in zip(finished, sides[::2], sides[1::2], strict=True)
     }
 
