@@ -35,6 +35,7 @@ MAX_TITLE_LINES = 50
 
 _ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _WRAPPER_KEYS = frozenset(["metadata", "_metadata", "saved_content", "data"])
+_decode = json.JSONDecoder().raw_decode  # On short lines, `json.loads` takes twice as long.
 
 _DELIMITERS = ",;\t|"
 _SUMMARY_LABELS = frozenset({"total", "sum", "average", "avg", "mean", "median", "sd", "std", "stdev"})
@@ -67,7 +68,7 @@ def text_rows(
             raise MartingaleError(
                 f"{name}: a JSON document is over {MAX_DOCUMENT_BYTES:,} bytes; save it as JSON Lines"
             )
-        document = _parse_json("".join([*top, file.read()]), name)
+        document = _parse_json((top[-1] + file.read()).strip(), name, len(top))
     yield from ((None, row) for row in _unwrap(document))
 
 
@@ -92,9 +93,12 @@ def _json_lines(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
                 yield line, row
 
 
-def _parse_json(text: str, name: str, first_line: int = 1) -> Any:
+def _parse_json(text: str, name: str, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        value, end = _decode(text)
+        if end != len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
+        return value
     except RecursionError:
         raise MartingaleError(f"{name}, line {first_line}: {NESTED_TOO_DEEP}") from None
     except json.JSONDecodeError as error:
