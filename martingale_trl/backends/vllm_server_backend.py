@@ -79,7 +79,7 @@ class VllmServerBackend(TokenizingBackend, OpenAIBackend):
             if not request.wanted:
                 return next_tokens_answer(self._complete(served, request, settings, fields, stop))
             texts = wanted[request.wanted]
-            ids, listed = list(texts), {}
+            ids, listed = list(texts), dict[str, float]()
             fields |= {"top_logprobs": 0, "return_tokens_as_token_ids": True}
             for start in range(0, len(ids), _MOST_IDS):
                 fields["logprob_token_ids"] = ids[start : start + _MOST_IDS]

@@ -99,14 +99,14 @@ def _parse_json(text: str, name: str, first_line: int) -> Any:
         if end != len(text):
             raise json.JSONDecodeError("Extra data", text, end)
         return value
-    except RecursionError:
-        raise MartingaleError(f"{name}, line {first_line}: {NESTED_TOO_DEEP}") from None
     except json.JSONDecodeError as error:
-        line, cause = first_line + error.lineno - 1, f"{error.msg}, column {error.colno}"
-    except ValueError:
-        line, cause = first_line, "a huge number"
+        place, cause = f"{name}, line {first_line + error.lineno - 1}", f"{error.msg}, column {error.colno}"
+    except (ValueError, RecursionError) as error:
+        place, cause = name if "\n" in text else f"{name}, line {first_line}", "a huge number"
+        if isinstance(error, RecursionError):
+            raise MartingaleError(f"{place}: {NESTED_TOO_DEEP}") from None
     raise MartingaleError(
-        f"{name}, line {line}: not valid JSON ({cause}); repair the line, or remove it if it was cut off"
+        f"{place}: not valid JSON ({cause}); repair the line, or remove it if it was cut off"
     )
 
 

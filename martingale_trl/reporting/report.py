@@ -44,19 +44,18 @@ def write_report(
     A `template` that extends report.html can show further `figures` and `values`. Values also replace the
     page's own, such as `subject`, `verdict` and `explanation`. `alarms` enter the verdict of a comparison.
     """
+    content: dict[str, Any] = dict.fromkeys(_PARTS)
     if len(sources) == 2 and not side_by_side:
-        content = _comparison(sources, by, alarms)
+        content |= _comparison(sources, by, alarms)
     elif len(sources) == 1 and not by:
-        content = _one_run(sources[0])
+        content |= _one_run(sources[0])
     else:
-        content = _several(sources, by)
+        content |= _several(sources, by)
     pictures = dict.fromkeys(_PICTURES) | content.pop("figures") | {"training": training_figure(curves or {})}
     results = {name: content.pop(name) for name in ("table", "values")}
     content["warnings"] = (*warnings, *content["warnings"])
     content.setdefault("subject", " and ".join(source.name for source in sources))
-    report = write_page(
-        folder, template, pictures | dict(figures or {}), **dict.fromkeys(_PARTS) | content | values
-    )
+    report = write_page(folder, template, pictures | dict(figures or {}), **content | values)
     return replace(report, **results)
 
 
