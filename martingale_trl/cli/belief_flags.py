@@ -43,6 +43,6 @@ def show_table(args: Namespace, parts: Sequence[str], rows: Rows, values: Values
     elif args.json:
         raise MartingaleError("--json and --table_format both say what to print. Give one of them.")
     elif args.table_format == "csv":
-        print(csv_table(values))
+        show(args, csv_table(values), None)
     else:
-        print((markdown_table if args.table_format == "markdown" else latex_table)(rows))
+        show(args, (markdown_table if args.table_format == "markdown" else latex_table)(rows), None)

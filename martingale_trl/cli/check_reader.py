@@ -4,7 +4,7 @@ import logging
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from martingale_trl.cli.output import libraries_to_stderr, show
+from martingale_trl.cli.output import show
 from martingale_trl.cli.sampling_flags import add_readout_flags, build_reader
 from martingale_trl.evals.reader_check import DEFAULT_QUESTIONS, ReaderCheck, check_reader
 from martingale_trl.hardware import keep_freed_memory
@@ -30,8 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     keep_freed_memory()
-    with libraries_to_stderr():
-        check = check_reader(build_reader(args), args.max_questions, args.output)
+    check = check_reader(build_reader(args), args.max_questions, args.output)
     for warning in check.warnings:
         logger.warning(warning)
     show(args, f"{_table(check)}\n\n{check.finding}", asdict(check))

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 
 from martingale_trl.cli.belief_flags import add_belief_flags, add_table_format, show_table, sources_from
-from martingale_trl.cli.output import warn_once_of_statistics
 from martingale_trl.reporting import rows
 from martingale_trl.reporting.sources import check_distinct
 from martingale_trl.reporting.tables import CORRECTED_NOTE, align, comparison_table
@@ -24,7 +23,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    warn_once_of_statistics()
     check_distinct(args.after)
     (baseline, *others), by = sources_from(args, [args.before, *args.after]), args.by or ()
     before = baseline.table(by)

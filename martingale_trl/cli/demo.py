@@ -5,7 +5,7 @@ from pathlib import Path
 
 from martingale_trl.cli.config_flags import add_redo_argument
 from martingale_trl.cli.flags import add_flags, from_flags
-from martingale_trl.cli.output import libraries_to_stderr, show, warn_once_of_statistics
+from martingale_trl.cli.output import show
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.experiments.demo import DemoFolder, DemoSettings, run_demo, split_questions
 from martingale_trl.experiments.natural_demo import NaturalDemoSettings, run_natural_demo
@@ -37,33 +37,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    warn_once_of_statistics()
-    folder = DemoFolder(args.output_dir.expanduser())
+    folder, settings = DemoFolder(args.output_dir.expanduser()), DemoSettings(seed=args.seed)
+    file_format = from_flags(args, QuestionFormat)
     if args.natural:
-        return _run_natural(args, folder)
-    result = run_demo(
-        folder,
-        DemoSettings(seed=args.seed),
-        args.questions,
-        redo=args.redo,
-        file_format=from_flags(args, QuestionFormat),
-    )
-    show(
-        args,
-        f"{run_table(folder.run)}\nPlot: {folder.update_plot}\n\n{_PLANTED}",
-        result["test"] | {"bias_was_planted": True, "plot": str(folder.update_plot)},
-    )
-
-
-def _run_natural(args: Namespace, folder: DemoFolder) -> None:
-    keep_freed_memory()
-    parts = (
-        None
-        if args.questions is None
-        else split_questions(DemoSettings(seed=args.seed), args.questions, from_flags(args, QuestionFormat))
-    )
-    with libraries_to_stderr():
+        keep_freed_memory()
+        parts = None if args.questions is None else split_questions(settings, args.questions, file_format)
         comparison, page = run_natural_demo(
             folder, NaturalDemoSettings(seed=args.seed), parts, redo=args.redo
         )
-    show(args, f"{comparison!r}\n\nReport: {page}", comparison.to_dict() | {"bias_was_planted": False})
+        return show(
+            args, f"{comparison!r}\n\nReport: {page}", comparison.to_dict() | {"bias_was_planted": False}
+        )
+    result = run_demo(folder, settings, args.questions, redo=args.redo, file_format=file_format)
+    table = f"{run_table(folder.run)}\nPlot: {folder.update_plot}\n\n{_PLANTED}"
+    show(args, table, result["test"] | {"bias_was_planted": True, "plot": str(folder.update_plot)})

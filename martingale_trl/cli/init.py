@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from martingale_trl.cli.flags import add_flags, from_flags
-from martingale_trl.cli.output import libraries_to_stderr, show
+from martingale_trl.cli.flags import add_flags, from_flags, given_flags
+from martingale_trl.cli.output import show
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.hardware import STRATEGIES, count_gpus, gpu_gib
 from martingale_trl.runs.starter import CPU_MODEL, GPU_MODEL, StarterSettings, write_starter
@@ -37,13 +37,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     gpus = count_gpus() if args.gpus is None else args.gpus
     memory = (gpus and gpu_gib()) or 80 if args.gpu_memory is None else args.gpu_memory
-    flags = {
-        name: getattr(args, name)
-        for name in ("model", "questions", "strategy", "nodes", "slurm", "thinking", "online")
-    }
-    settings = StarterSettings(gpus, memory, file_format=from_flags(args, QuestionFormat), **flags)
-    with libraries_to_stderr():
-        starter = write_starter(settings)
+    given = given_flags(args, StarterSettings)
+    given |= {"gpus": gpus, "gpu_gib": memory, "file_format": from_flags(args, QuestionFormat)}
+    starter = write_starter(StarterSettings(**given))
     purpose = f"{gpus} GPU(s)" if gpus else "a short trial on a CPU. For a real run, give --gpus"
     lines = [f"Wrote {', '.join(starter.files)}, for {purpose}."]
     if starter.fits is not None:

@@ -6,6 +6,7 @@ import logging
 import re
 import sys
 from collections.abc import Collection, Sequence
+from contextlib import redirect_stdout
 from importlib import import_module
 
 from martingale_trl import __version__
@@ -60,5 +61,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's text must not fail a finished command.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("martingale_trl").setLevel(logging.INFO)
-    with exit_on_error(), showing_the_working_command(argv, args):
+    _warn_once_of_statistics()
+    args.stdout = sys.stdout
+    # DeepSpeed prints to standard output when imported, which would break the JSON there.
+    with exit_on_error(), showing_the_working_command(argv, args), redirect_stdout(sys.stderr):
         args.run(args)
+
+
+def _warn_once_of_statistics() -> None:
+    """Each comparison of the same questions would repeat their warnings."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_seen = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not (was_seen and record.name.startswith("martingale_trl.stats."))
+
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.StreamHandler:
+            handler.addFilter(is_new)

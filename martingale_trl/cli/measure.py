@@ -4,10 +4,14 @@ import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from martingale_trl.cli.flags import add_flags, given_flags
-from martingale_trl.cli.output import libraries_to_stderr, show
-from martingale_trl.cli.sampling_flags import add_readout_flags, add_sampling_flags, judge_flags
-from martingale_trl.data.file_format import QuestionFormat
+from martingale_trl.cli.flags import given_flags
+from martingale_trl.cli.output import show
+from martingale_trl.cli.sampling_flags import (
+    add_question_flags,
+    add_readout_flags,
+    add_sampling_flags,
+    judge_flags,
+)
 from martingale_trl.elicitation.readouts.guided import BRIEF_TOKENS
 from martingale_trl.hardware import keep_freed_memory
 from martingale_trl.reporting.measurement import Measurement, report
@@ -34,8 +38,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help=f"ask only the first N (default: all, or {DEFAULT_QUESTIONS} built in)",
     )
-    add("--split", help="which split of a data set to read")
-    add("--resolutions", metavar="FILE", help="the resolution set of a ForecastBench question set")
     add(
         "--output_dir",
         metavar="FOLDER",
@@ -50,7 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_sampling_flags(parser, without=("model", "max_new_tokens"))
     add_readout_flags(parser, default="guided")
-    add_flags(parser.add_argument_group("reading a file"), QuestionFormat)
+    add_question_flags(parser)
 
 
 def run(args: Namespace) -> None:
@@ -59,21 +61,17 @@ def run(args: Namespace) -> None:
     named = ("readout", "samples_per_question", "max_questions", "split", "resolutions")
     settings |= {name: getattr(args, name) for name in named} | {"judge": judge_flags(args)}
     folders = model_folders(args.models, args.output_dir)
-    with libraries_to_stderr():
-        measured = [
-            measure(model, args.questions, output_dir=to, **settings) for model, to in folders.items()
-        ]
-    for model, measurement in zip(folders, measured, strict=True):
+    measured = {
+        model: measure(model, args.questions, output_dir=to, **settings) for model, to in folders.items()
+    }
+    for model, measurement in measured.items():
         for warning in measurement.score.warnings:
             logger.warning(f"{model}: {warning}" if len(measured) > 1 else warning)
     if len(measured) == 1:
-        score, page = measured[0].score, folders[args.models[0]] / PAGE
-        notes = filter(None, [score.finding, power_sentence(score), f"Report: {page}"])
-        return show(args, "\n".join([score_table({args.models[0]: score}), "", *notes]), score.to_dict())
-    named_runs = [Measurement(each.records, model) for model, each in zip(folders, measured, strict=True)]
+        [model] = measured
+        score = measured[model].score
+        notes = filter(None, [score.finding, power_sentence(score), f"Report: {folders[model] / PAGE}"])
+        return show(args, "\n".join([score_table({model: score}), "", *notes]), score.to_dict())
+    named_runs = [Measurement(each.records, model) for model, each in measured.items()]
     several = report(*named_runs, path=(args.output_dir or DEFAULT_FOLDER) / PAGE, side_by_side=True)
-    show(
-        args,
-        repr(several),
-        {model: each.score.to_dict() for model, each in zip(folders, measured, strict=True)},
-    )
+    show(args, repr(several), {model: each.score.to_dict() for model, each in measured.items()})

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from martingale_trl.cli.config_flags import add_set_argument
-from martingale_trl.cli.output import libraries_to_stderr, show
+from martingale_trl.cli.output import show
 from martingale_trl.hardware import STRATEGIES
 
 
@@ -30,9 +30,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with libraries_to_stderr():
-        from martingale_trl.reporting.plan_table import plan_table
-        from martingale_trl.runs.memory_plan import plan_file
+    from martingale_trl.reporting.plan_table import plan_table
+    from martingale_trl.runs.memory_plan import plan_file
 
-        plan = plan_file(args.config, args.gpus, args.gpu_memory, args.strategy, args.overrides)
+    plan = plan_file(args.config, args.gpus, args.gpu_memory, args.strategy, args.overrides)
     show(args, plan_table(plan), asdict(plan))

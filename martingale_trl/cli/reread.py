@@ -3,7 +3,6 @@
 import argparse
 
 from martingale_trl.cli.flags import add_flags
-from martingale_trl.cli.output import libraries_to_stderr
 from martingale_trl.cli.sampling_flags import add_output_flag, add_readout_flags, build_reader, print_score
 from martingale_trl.data.file_format import FileFormat
 from martingale_trl.data.record_files import read_traces
@@ -28,6 +27,5 @@ def run(args: argparse.Namespace) -> None:
     keep_freed_memory()
     records = read_traces(args.records, split=args.split, encoding=args.encoding)
     read = add_second_prior if args.second_prior else reread
-    with libraries_to_stderr():
-        records = read(records, args.output, readout=build_reader(args))
+    records = read(records, args.output, readout=build_reader(args))
     print_score(records, args)

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from martingale_trl.cli.config_flags import add_config_arguments
-from martingale_trl.cli.output import show, warn_once_of_statistics
+from martingale_trl.cli.output import show
 from martingale_trl.data.config_file import read_config
 from martingale_trl.runs.dry_run import TOKENS_PER_SECOND, dry_run
 from martingale_trl.runs.hub import push_run
@@ -30,7 +30,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    warn_once_of_statistics()
     config = read_config(args.config, RunConfig, args.overrides)
     prepared = prepare(config)
     if args.dry_run:

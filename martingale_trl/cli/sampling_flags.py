@@ -10,6 +10,7 @@ from martingale_trl.backends.backend import Backend, SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.cli.flags import add_flags, from_flags, given_flags
 from martingale_trl.cli.output import show
+from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.records import Record
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import (
@@ -51,6 +52,15 @@ def add_sampling_flags(parser: ArgumentParser, without: Collection[str] = ()) ->
         help="rollouts of each question (default: 1)",
     )
     add_flags(group, SamplingSettings, without=without)
+
+
+def add_question_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("reading a file")
+    group.add_argument("--split", help="which split of a data set to read")
+    group.add_argument(
+        "--resolutions", metavar="FILE", help="the resolution set of a ForecastBench question set"
+    )
+    add_flags(group, QuestionFormat)
 
 
 def add_output_flag(parser: ArgumentParser) -> None:

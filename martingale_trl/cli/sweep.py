@@ -1,21 +1,18 @@
 """`martingale sweep X.yaml`"""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from martingale_trl.cli import run as run_command
-from martingale_trl.cli.output import show, warn_once_of_statistics
+from martingale_trl.cli.output import show
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.pages import PAGE
 from martingale_trl.reporting.sweep_results import sweep_table
 from martingale_trl.runs.sweep import prepare_sweep, read_sweep, run_sweep, summarise
 
-
-def add_arguments(parser: ArgumentParser) -> None:
-    run_command.add_arguments(parser)
+add_arguments = run_command.add_arguments
 
 
 def run(args: Namespace) -> None:
-    warn_once_of_statistics()
     sweep = read_sweep(args.config, args.overrides)
     if args.dry_run:
         return run_command.show_dry_run(args, list(prepare_sweep(sweep).values()))
