@@ -22,7 +22,7 @@ from martingale_trl.hardware import cpu_gflops, fastest_dtype, use_one_gpu
 from martingale_trl.reporting.belief_plots import save_update_plot
 from martingale_trl.reporting.pages import Report
 from martingale_trl.runs.children import call_once
-from martingale_trl.runs.folder import RunFolder, question_file, read_json
+from martingale_trl.runs.folder import NamedPath, RunFolder, question_file, read_json
 from martingale_trl.runs.preflight import prepare
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
@@ -37,30 +37,18 @@ logger = logging.getLogger(__name__)
 _TEMPLATE = PromptTemplate(user="{question}", system="Forecast.")
 # A whole default run's seconds times `cpu_gflops()`, measured on one core without bf16.
 _WORK_GFLOP = 89_000
+_PLANTED_MODEL = "model"
 
 
 @dataclass(frozen=True)
 class DemoFolder(RunFolder):
-    @property
-    def planted(self) -> Path:
-        """The stage that holds the biased model, and the questions that it was made for."""
-        return self.stage("planted")
-
-    @staticmethod
-    def model_in(planted: Path) -> Path:
-        return planted / "model"
-
-    @property
-    def run_file(self) -> Path:
-        return self.path / "run.yaml"
+    planted = NamedPath("planted")  # The stage with the biased model, and the questions that it was made for.
+    run_file = NamedPath("run.yaml")
+    update_plot = NamedPath("prior_against_update.png")
 
     @property
     def run(self) -> RunFolder:
         return RunFolder(self.stage("run"))
-
-    @property
-    def update_plot(self) -> Path:
-        return self.path / "prior_against_update.png"
 
 
 @dataclass(frozen=True)
@@ -103,11 +91,12 @@ def run_demo(
     return result
 
 
-def write_demo_report(folder: RunFolder, output_dir: Path) -> Report:
-    if not (run := DemoFolder(folder.path).run).result.exists():
+def write_demo_report(output: RunFolder, output_dir: Path) -> Report:
+    folder = DemoFolder(output.path)
+    if not folder.run.result.exists():
         raise MartingaleError(f"{folder.path} is not finished. Run `martingale demo` again.")
-    model = read_json(DemoFolder(folder.path).planted / STAGE_FILE)["inputs"]["demo"]["model"]
-    return write_run_report(run, output_dir, model=f"{model} with a planted bias")
+    model = read_json(folder.planted / STAGE_FILE)["inputs"]["demo"]["model"]
+    return write_run_report(folder.run, output_dir, model=f"{model} with a planted bias")
 
 
 def plant_model(settings: DemoSettings, questions: list[Question], draft: Path) -> dict[str, Any]:
@@ -123,14 +112,14 @@ def plant_model(settings: DemoSettings, questions: list[Question], draft: Path) 
     rng = random.Random(settings.seed)
     asked = islice(cycle(questions), settings.planting_rows)
     examples = [(_TEMPLATE.messages(q), templated_trace(q, rng)) for q in asked]
-    plant_bias(settings.model, examples, DemoFolder.model_in(draft), settings.seed)
+    plant_bias(settings.model, examples, draft / _PLANTED_MODEL, settings.seed)
     return {"dtype": fastest_dtype()}
 
 
 def _run_settings(folder: DemoFolder, seed: int, training_questions: int) -> dict[str, Any]:
     planted = folder.planted.resolve()
     return {
-        "model": str(folder.model_in(planted)),
+        "model": str(planted / _PLANTED_MODEL),
         "output_dir": str(folder.run.path.resolve()),
         "rounds": 2,
         "seed": seed,

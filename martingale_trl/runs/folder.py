@@ -23,6 +23,16 @@ SERVED_LOGPROBS = "served_logprobs.jsonl"
 _LOCK_WAIT_SECONDS = 3
 
 
+class NamedPath:
+    """A file or folder of a fixed name, as an attribute of the folder that holds it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: Any, _: type) -> Path:
+        return folder.path / self._name
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """The output of one command.
@@ -32,6 +42,14 @@ class RunFolder:
     """
 
     path: Path
+
+    manifest = NamedPath("manifest.json")
+    result = NamedPath("result.json")  # It exists only once the command has finished.
+    receipt = NamedPath("receipt.json")
+    report = NamedPath("report")  # The folder of the page and its pictures.
+    questions = NamedPath("questions")
+    tracking = NamedPath("tracking")
+    shared_start = NamedPath("start")
 
     @contextmanager
     def claim(self, command: str) -> Iterator[None]:
@@ -67,33 +85,14 @@ class RunFolder:
         """The command that owns the folder, or None without a manifest."""
         return read_json(self.manifest).get("command") if self.manifest.is_file() else None
 
+    def read_result(self) -> dict[str, Any]:
+        if not self.result.exists():
+            raise MartingaleError(f"{self.path} is not finished. Run `martingale {self.command}` again.")
+        return read_json(self.result)
+
     def stage(self, *names: str) -> Path:
         """The folder of a stage, such as `stage("arms", arm_name, "turns")`. Any text may be a name."""
         return self.path.joinpath(*map(folder_name, names))
-
-    @property
-    def manifest(self) -> Path:
-        return self.path / "manifest.json"
-
-    @property
-    def result(self) -> Path:
-        """What the command found. It exists only once the command has finished."""
-        return self.path / "result.json"
-
-    @property
-    def receipt(self) -> Path:
-        return self.path / "receipt.json"
-
-    @property
-    def report(self) -> Path:
-        """The folder of the page and its pictures."""
-        return self.path / "report"
-
-    # A run's and a sweep's stages
-
-    @property
-    def questions(self) -> Path:
-        return self.stage("questions")
 
     def of_round(self, number: int, stage: str) -> Path:
         """`rollouts`, `training`, `validation`, `test`, `capabilities`, or the start's (0) `difficulty`."""
@@ -106,14 +105,6 @@ class RunFolder:
             path.parent.name.removeprefix("round-") for path in tests if path.parent.name != "round-0"
         )
 
-    @property
-    def tracking(self) -> Path:
-        return self.path / "tracking"
-
-    @property
-    def shared_start(self) -> Path:
-        return self.stage("start")
-
     def of_arm(self, arm: str, seed: int) -> "RunFolder":
         return RunFolder(self.stage("arms", arm, f"seed-{seed}"))
 
@@ -124,22 +115,10 @@ class TrainingFolder:
 
     path: Path
 
-    @property
-    def model(self) -> Path:
-        """The adapter, or the whole model."""
-        return self.path / "model"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def trainer_state(self) -> Path:
-        return self.path / "trainer_state.json"
-
-    @property
-    def logprob_gap(self) -> Path:
-        return self.path / "logprob_gap.json"
+    model = NamedPath("model")  # The adapter, or the whole model.
+    checkpoints = NamedPath("checkpoints")
+    trainer_state = NamedPath("trainer_state.json")
+    logprob_gap = NamedPath("logprob_gap.json")
 
 
 def question_file(stage: Path, part: str) -> Path:

@@ -24,7 +24,7 @@ from martingale_trl.reporting.belief_plots import update_figure
 from martingale_trl.reporting.model_card import PLOT_NAME, model_card
 from martingale_trl.runs.folder import RECORDS
 from martingale_trl.runs.run_config import HubSettings, RunConfig, is_repo_id
-from martingale_trl.runs.run_report import read_result, tested_rollouts
+from martingale_trl.runs.run_report import tested_rollouts
 from martingale_trl.runs.selection import run_capabilities
 from martingale_trl.stats.belief_table import BeliefTable
 from martingale_trl.stats.capabilities import CapabilityChange
@@ -80,7 +80,7 @@ class Upload:
 def push_run(config: RunConfig, hub: HubSettings) -> str:
     """Returns the repository's address."""
     folder = config.folder
-    result = read_result(folder)
+    result = folder.read_result()
     chosen, tested = result["chosen_round"], tested_rollouts(folder, result)
     if chosen is None:
         raise MartingaleError(f"nothing was pushed to {hub.hub_model_id}. {result['reason']}")

@@ -16,7 +16,7 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import RewardSettings
 from martingale_trl.runs.children import Child
 from martingale_trl.runs.curriculum import Curriculum
-from martingale_trl.runs.folder import RECORDS, RunFolder, TrainingFolder, read_json, write_json
+from martingale_trl.runs.folder import RECORDS, RunFolder, TrainingFolder, write_json
 from martingale_trl.runs.preflight import Prepared
 from martingale_trl.runs.run_report import write_run_report
 from martingale_trl.runs.run_stages import RunStages, SharedStart
@@ -63,7 +63,7 @@ def run_rounds(
         write_json(folder.receipt, make_receipt(prepared, folder, stages.used, run.curriculum))
         write_run_report(folder, folder.report, result)
         write_json(folder.result, result)
-    return read_json(folder.result)
+    return folder.read_result()
 
 
 class _Run:

@@ -8,7 +8,6 @@ from typing import Any
 
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Record
-from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.pages import PAGE, Report
 from martingale_trl.reporting.report import write_report
 from martingale_trl.reporting.rows import Rows, capability_rows, interval
@@ -32,12 +31,6 @@ _FIGURES = {
 }
 
 
-def read_result(folder: RunFolder) -> dict[str, Any]:
-    if not folder.result.exists():
-        raise MartingaleError(f"{folder.path} is not finished. Run `martingale {folder.command}` again.")
-    return read_json(folder.result)
-
-
 def tested_rollouts(folder: RunFolder, result: dict[str, Any]) -> list[list[Record]]:
     """The start's on the test questions, then the chosen round's if there is one. None if train-only."""
     rounds = [] if result["test"] is None else [0, *filter(None, [result["chosen_round"]])]
@@ -53,7 +46,7 @@ def validation_curve(result: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def run_table(folder: RunFolder) -> str:
-    result = read_result(folder)
+    result = folder.read_result()
     tested, parts = tested_rollouts(folder, result), [f"Training\n{align(training_rows(result))}"]
     if tested:
         parts.append(f"Validation questions\n{align(validation_rows(result))}")
@@ -75,7 +68,7 @@ def write_run_report(
     folder: RunFolder, output_dir: Path, result: dict[str, Any] | None = None, model: str | None = None
 ) -> Report:
     """`model` is what the page calls the starting model, where its path would say little."""
-    result, receipt = result or read_result(folder), read_json(folder.receipt)
+    result, receipt = result or folder.read_result(), read_json(folder.receipt)
     config, stages, chosen = receipt.pop("config"), receipt.pop("stages"), result["chosen_round"]
     runs = tested_rollouts(folder, result)
     model = model or " with ".join(filter(None, [config["model"], config.get("adapter")]))

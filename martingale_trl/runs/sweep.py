@@ -16,7 +16,7 @@ from martingale_trl.runs.folder import RunFolder, read_json, write_json
 from martingale_trl.runs.preflight import Prepared, check_all, naming_arm, prepare
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
-from martingale_trl.runs.run_report import flat_rows, read_result, tested_rollouts, validation_curve
+from martingale_trl.runs.run_report import flat_rows, tested_rollouts, validation_curve
 from martingale_trl.runs.run_stages import SharedStart
 from martingale_trl.runs.sampling_job import count_calls
 from martingale_trl.runs.selection import run_alarms
@@ -133,7 +133,7 @@ def run_sweep(sweep: Sweep, *, redo: bool = False) -> dict[str, Any]:
         )
         write_sweep_report(folder, folder.report, result)
         write_json(folder.result, result)
-    return read_json(folder.result)
+    return folder.read_result()
 
 
 def _of_seed(config: RunConfig, arm: str, seed: int) -> RunConfig:
@@ -153,7 +153,8 @@ def summarise(folder: RunFolder, result: dict[str, Any]) -> SweepSummary:
         if run["error"] is not None:
             arms[run["arm"]][run["seed"]] = run["error"]
             continue
-        own = read_result(run_folder := RunFolder(folder.path / run["folder"]))
+        run_folder = RunFolder(folder.path / run["folder"])
+        own = run_folder.read_result()
         tested = tested_rollouts(run_folder, own)
         arms[run["arm"]][run["seed"]] = FinishedRun(tested[0], tested[-1], run_alarms(own))
         kept_start = ["No round was chosen, so the start stands for the result."] * (not own["chosen_round"])
@@ -168,12 +169,12 @@ def summarise(folder: RunFolder, result: dict[str, Any]) -> SweepSummary:
 
 
 def write_sweep_report(folder: RunFolder, output_dir: Path, result: dict[str, Any] | None = None) -> Report:
-    result = result or read_result(folder)
+    result = result or folder.read_result()
     summary, receipt = summarise(folder, result), read_json(folder.receipt)
     curves: dict[str, list[Curve]] = {arm: [] for arm in summary.arms}
     finished = [run for run in result["runs"] if run["error"] is None]
     for run in finished:
-        curves[run["arm"]].append(validation_curve(read_result(RunFolder(folder.path / run["folder"]))))
+        curves[run["arm"]].append(validation_curve(RunFolder(folder.path / run["folder"]).read_result()))
     of_runs = {f"{run['arm']}, seed {run['seed']}": receipt["runs"][run["folder"]] for run in finished}
     return write_page(
         output_dir,

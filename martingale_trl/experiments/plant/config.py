@@ -14,7 +14,7 @@ from martingale_trl.experiments.simulate import prompts
 from martingale_trl.experiments.simulate.config import SampledModel
 from martingale_trl.experiments.simulate.conversations import CALLS
 from martingale_trl.experiments.simulate.prompts import HumanPrompts, InstructorPrompts
-from martingale_trl.runs.folder import RunFolder
+from martingale_trl.runs.folder import NamedPath, RunFolder
 from martingale_trl.runs.run_config import (
     EvaluationSettings,
     ModelRunConfig,
@@ -87,31 +87,13 @@ class FineTuning:
 
 @dataclass(frozen=True)
 class DistillFolder(RunFolder):
-    @property
-    def examples(self) -> Path:
-        return self.stage("examples")
-
-    @property
-    def teacher_calls(self) -> Path:
-        """Beside the examples' stage, so that answers outlive a --redo with more questions."""
-        return self.stage("teacher") / CALLS
-
-    @property
-    def adapter(self) -> Path:
-        return self.stage("adapter")
-
-    @property
-    def merged(self) -> Path:
-        return self.stage("merged")
-
-    @property
-    def before(self) -> Path:
-        """The base model on the held-out questions."""
-        return self.stage("before")
-
-    @property
-    def after(self) -> Path:
-        return self.stage("after")
+    examples = NamedPath("examples")
+    # Beside the examples' stage, so that answers outlive a --redo with more questions.
+    teacher_calls = NamedPath(f"teacher/{CALLS}")
+    adapter = NamedPath("adapter")
+    merged = NamedPath("merged")
+    before = NamedPath("before")  # The base model on the held-out questions.
+    after = NamedPath("after")
 
 
 @dataclass(frozen=True, kw_only=True)

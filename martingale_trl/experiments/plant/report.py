@@ -13,7 +13,6 @@ from martingale_trl.reporting.pages import PAGE, Report, write_page
 from martingale_trl.reporting.rows import Rows, bin_rows, drop_rows, interval, score_rows
 from martingale_trl.reporting.tables import align
 from martingale_trl.runs.folder import RECORDS, RunFolder
-from martingale_trl.runs.run_report import read_result
 from martingale_trl.stats.belief_table import BeliefTable
 
 _QUESTIONS = {"train": "Questions for examples", "validation": "Held-out questions"}
@@ -42,7 +41,7 @@ def distill_table(folder: DistillFolder, result: dict[str, Any], uptake: Uptake[
 
 
 def write_distill_report(run: RunFolder, output_dir: Path) -> Report:
-    folder, result = DistillFolder(run.path), read_result(run)
+    folder, result = DistillFolder(run.path), run.read_result()
     uptake = read_uptake(folder, result["bias"], has_base=result["before"] is not None)
     return write_distill_page(folder, output_dir, result, uptake)
 

@@ -30,7 +30,7 @@ from martingale_trl.experiments.plant.teachers import (
 )
 from martingale_trl.experiments.plant.templated import templated_human, templated_sycophant, templated_traces
 from martingale_trl.runs.children import call_once
-from martingale_trl.runs.folder import read_json, write_json
+from martingale_trl.runs.folder import write_json
 from martingale_trl.runs.launch import Launch
 from martingale_trl.runs.run_config import deciding_settings, rows_per_step
 from martingale_trl.runs.split import QuestionSettings, draw_questions, split_questions, wording
@@ -76,7 +76,7 @@ def distill(config: DistillConfig, *, redo: bool = False) -> tuple[str, dict[str
         }
         write_distill_page(folder, folder.report, result, uptake)
         write_json(folder.result, result)
-    return distill_table(folder, result, uptake), read_json(folder.result)
+    return distill_table(folder, result, uptake), folder.read_result()
 
 
 def plan_distillation(config: DistillConfig) -> dict[str, Any]:

@@ -24,8 +24,7 @@ from martingale_trl.experiments.simulate.design import Design, Human, Instructor
 from martingale_trl.experiments.simulate.report import plan_table, study_table, write_study_page
 from martingale_trl.experiments.simulate.results import HeldArm, Results, study_results
 from martingale_trl.reporting.pages import PAGE, Report
-from martingale_trl.runs.folder import RunFolder, read_json, write_json
-from martingale_trl.runs.run_report import read_result
+from martingale_trl.runs.folder import NamedPath, RunFolder, write_json
 from martingale_trl.runs.stages import is_finished, recordable, rows_hash, run_stage
 
 logger = logging.getLogger(__name__)
@@ -35,9 +34,7 @@ _COMMAND = "simulate"
 
 @dataclass(frozen=True)
 class StudyFolder(RunFolder):
-    @property
-    def calls(self) -> Path:
-        return self.path / CALLS
+    calls = NamedPath(CALLS)
 
     def arm(self, name: str) -> Path:
         return self.stage("arms", name)
@@ -84,12 +81,12 @@ def run_study(design: Design, folder: StudyFolder, *, redo: bool = False) -> tup
     _refuse_unread_arms(held, folder, report)
     for warning in results.warnings:
         logger.warning(warning)
-    return f"{study_table(results)}\nReport: {report.page}", read_json(folder.result)
+    return f"{study_table(results)}\nReport: {report.page}", folder.read_result()
 
 
 def write_study_report(run: RunFolder, output_dir: Path) -> Report:
     folder = StudyFolder(run.path)
-    readouts = read_result(folder)["readouts"]
+    readouts = folder.read_result()["readouts"]
     held = [
         HeldArm(
             name,
