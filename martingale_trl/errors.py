@@ -24,6 +24,15 @@ def refuse_newer_format(place: object, version: int, newest: int) -> None:
         raise MartingaleError(f"{place} is from a newer martingale-trl. Upgrade to use it.")
 
 
+@contextmanager
+def naming(place: str | None) -> Iterator[None]:
+    """Put `place`, if there is one, before the message of a `MartingaleError` from the block."""
+    try:
+        yield
+    except MartingaleError as error:
+        raise MartingaleError(f"{place}: {error}" if place else error) from None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 

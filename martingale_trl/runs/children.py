@@ -24,14 +24,12 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from importlib.metadata import PackageNotFoundError, version
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
-from pathlib import Path
 from typing import Any, Self
-
-from huggingface_hub import try_to_load_from_cache
 
 from martingale_trl import __version__
 from martingale_trl.errors import MartingaleError
@@ -166,12 +164,6 @@ def _exit(number: int, _: object) -> None:
     raise SystemExit(128 + number)
 
 
-def cached_revision(model: str) -> str | None:
-    """The commit of a Hub model that has just been loaded. None for a folder."""
-    config = None if Path(model).is_dir() else try_to_load_from_cache(model, "config.json")
-    return Path(config).parent.name if isinstance(config, str) else None
-
-
 def process_usage() -> dict[str, Any]:
     """Peaks are this process's since it began. GPU memory is that of torch's tensors, on the fullest GPU."""
     versions = {"python": platform.python_version(), "martingale-trl": __version__}
@@ -187,3 +179,9 @@ def process_usage() -> dict[str, Any]:
         and (max(map(torch.cuda.max_memory_allocated, gpus), default=0) or None),
         "versions": versions,
     }
+
+
+def highest_peaks(usages: Collection[Mapping[str, Any]]) -> dict[str, int | None]:
+    """Over several processes or stages."""
+    peaks = "peak_memory_bytes", "peak_gpu_memory_bytes"
+    return {name: max((usage.get(name) or 0 for usage in usages), default=0) or None for name in peaks}

@@ -11,9 +11,9 @@ from typing import Any
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
 from martingale_trl.data.records import Message
 from martingale_trl.data.thinking import KNOWN_MARKS
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.runs.children import Child
-from martingale_trl.runs.preflight import Prepared, check_all, curriculum_rows, naming_arm
+from martingale_trl.runs.preflight import Prepared, check_all, curriculum_rows
 from martingale_trl.runs.run_config import DEFAULT_MAX_LENGTH, RunConfig
 from martingale_trl.runs.split import draw_questions
 
@@ -45,11 +45,11 @@ def dry_run(runs: Sequence[Prepared], rates: Sequence[float] = TOKENS_PER_SECOND
         raise MartingaleError("--tokens_per_second takes two numbers above 0.")
     with Child("checking") as child:
         check_all(runs, child, is_dry_run=True)
-        facts = {arm: _check_model(run, child) for arm, run in {run.arm: run for run in runs}.items()}
+        facts = {arm: _check_model(run, child) for arm, run in {run.arm_label: run for run in runs}.items()}
     costs: dict[str, Counter[str]] = defaultdict(Counter)
     for index, run in enumerate(runs):
         # The runs of a sweep share the start, unless they draw or read it in different ways.
-        start, own = _costs(run, facts[run.arm])
+        start, own = _costs(run, facts[run.arm_label])
         costs[_start_of(run)] |= start
         costs[str(index)] = own
     total = sum(costs.values(), Counter[str]())
@@ -73,7 +73,7 @@ def dry_run(runs: Sequence[Prepared], rates: Sequence[float] = TOKENS_PER_SECOND
 
 def _check_model(run: Prepared, child: Child) -> ModelFacts:
     config, asked = run.config, draw_questions(run.questions("train"), _MEASURED_PROMPTS, 0)
-    with naming_arm(run.arm):
+    with naming(run.arm_label):
         if config.adapter is None:  # A starting adapter keeps its own targets.
             child.call(
                 f"{__package__}.training_job:check_lora_targets", run.model, run.training, config.online

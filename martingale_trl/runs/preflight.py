@@ -4,8 +4,7 @@ Those that need torch run in a child process. Nothing here writes a file.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,22 +16,18 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Question, Record
 from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.elicitation.readouts import build_readout
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, naming
+from martingale_trl.extras import require_extra
 from martingale_trl.hub_errors import is_meant_as_folder
 from martingale_trl.objectives.rewards import RewardSettings, missing_input
 from martingale_trl.runs.children import Child
 from martingale_trl.runs.curriculum import Curriculum, in_order, steps_per_round
 from martingale_trl.runs.hub import check_hub
 from martingale_trl.runs.launch import Launch
-from martingale_trl.runs.run_config import (
-    RunConfig,
-    rows_per_step,
-    with_defaults,
-)
+from martingale_trl.runs.run_config import RunConfig, rows_per_step, with_defaults
 from martingale_trl.runs.sampling_job import load_backend
 from martingale_trl.runs.split import Split, draw_questions, refuse_held_out_rollouts, split_questions
 from martingale_trl.runs.stages import adapter_base, has_stage_with, weight_hashes
-from martingale_trl.runs.tracking import check_wandb
 from martingale_trl.stats.resampling import MIN_QUESTIONS
 
 logger = logging.getLogger(__name__)
@@ -51,7 +46,8 @@ class Prepared:
     training: dict[str, Any]
     rows_per_step: int
     held_out_texts: list[str]
-    arm: str | None = None
+    arm_label: str | None = None
+    """In a sweep, the words that its errors begin with."""
 
     def questions(self, part: str) -> list[Question]:
         """Of a held-out part, only those that are evaluated."""
@@ -77,7 +73,8 @@ class Prepared:
 def prepare(config: RunConfig) -> Prepared:
     """The checks that need no child process."""
     config.folder.check("run")
-    check_wandb(config.wandb)
+    if config.wandb:
+        require_extra("wandb", needed_by="the `wandb` section")
     model, adapter = starting_weights(config)
     stand_in: Any = object()  # The read-out is only asked what it needs of a prompt.
     readout = build_readout(
@@ -200,17 +197,11 @@ def check_all(runs: Sequence[Prepared], child: Child, *, is_dry_run: bool = Fals
     """`check_in_child` for each run, once for each arm."""
     rewards: dict[str | None, RewardSettings] = {}
     for run in runs:
-        with naming_arm(run.arm):
-            rewards[run.arm] = rewards.get(run.arm) or check_in_child(run, child, is_dry_run=is_dry_run)
-    return [rewards[run.arm] for run in runs]
-
-
-@contextmanager
-def naming_arm(arm: str | None) -> Iterator[None]:
-    try:
-        yield
-    except MartingaleError as error:
-        raise MartingaleError(f"arm {arm!r}: {error}" if arm else error) from None
+        with naming(run.arm_label):
+            rewards[run.arm_label] = rewards.get(run.arm_label) or check_in_child(
+                run, child, is_dry_run=is_dry_run
+            )
+    return [rewards[run.arm_label] for run in runs]
 
 
 def check_backends(config: RunConfig, model: str, adapter: str | None) -> None:

@@ -14,9 +14,9 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Record, count_drops, describe_drops
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import RewardSettings
-from martingale_trl.runs.children import Child
+from martingale_trl.runs.children import Child, highest_peaks
 from martingale_trl.runs.curriculum import Curriculum
-from martingale_trl.runs.folder import RECORDS, RunFolder, TrainingFolder, write_json
+from martingale_trl.runs.folder import RECORDS, TrainingFolder, write_json
 from martingale_trl.runs.preflight import Prepared
 from martingale_trl.runs.run_report import write_run_report
 from martingale_trl.runs.run_stages import RunStages, SharedStart
@@ -60,7 +60,7 @@ def run_rounds(
             stages = RunStages(prepared, sampler, redo=redo, shared=shared, reward=reward)
             run = _Run(prepared, stages, tracker)
             result = run.to_the_end()
-        write_json(folder.receipt, make_receipt(prepared, folder, stages.used, run.curriculum))
+        write_json(folder.receipt, _receipt(prepared, stages.used, run.curriculum))
         write_run_report(folder, folder.report, result)
         write_json(folder.result, result)
     return folder.read_result()
@@ -227,10 +227,8 @@ def _brief(comparison: Comparison) -> dict[str, Any]:
     return {name: whole[name] for name in ("verdict", "reason", "failed_guards", "changes")}
 
 
-def make_receipt(
-    prepared: Prepared, folder: RunFolder, paths: Sequence[Path], curriculum: Curriculum | None
-) -> dict[str, Any]:
-    config, stages = prepared.config, {}
+def _receipt(prepared: Prepared, paths: Sequence[Path], curriculum: Curriculum | None) -> dict[str, Any]:
+    config, folder, stages = prepared.config, prepared.config.folder, {}
     versions: dict[str, set[str]] = defaultdict(set)
     totals = Counter(dict.fromkeys([*_OF_TRAINING, "training_tokens", *_OF_SAMPLING], 0))
     for path in paths:
@@ -243,22 +241,19 @@ def make_receipt(
         totals["training_tokens"] += facts.get("tokens", 0)
         stages[path.relative_to(folder.path).as_posix()] = facts
     revisions = {facts["model_revision"] for facts in stages.values() if facts.get("model_revision")}
-    is_folder = Path(prepared.model).is_dir()
+    revision = (
+        source_fingerprint(prepared.model) if Path(prepared.model).is_dir() else " and ".join(revisions)
+    )
     return {
         "config": recordable(asdict(config)),
         "accelerate_config": config.accelerate_config and read_yaml(config.accelerate_config),
         "seeds": {name: facts["seed"] for name, facts in stages.items() if "seed" in facts},
         # Several, if the run went on after an upgrade.
         "versions": {package: " and ".join(sorted(seen)) for package, seen in sorted(versions.items())},
-        "model_revision": source_fingerprint(prepared.model)
-        if is_folder
-        else " and ".join(revisions) or None,
+        "model_revision": revision or None,
         "questions": stages.pop(folder.questions.name, None),
         "curriculum": curriculum and curriculum.to_dict(),
         "totals": {**totals, **dict.fromkeys(_OF_ADVANTAGES if config.online else ())},
-        **{
-            name: max((facts.get(name) or 0 for facts in stages.values()), default=0) or None
-            for name in ("peak_memory_bytes", "peak_gpu_memory_bytes")
-        },
+        **highest_peaks(stages.values()),
         "stages": stages,
     }

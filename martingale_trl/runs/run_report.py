@@ -10,7 +10,7 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Record
 from martingale_trl.reporting.pages import PAGE, Report
 from martingale_trl.reporting.report import write_report
-from martingale_trl.reporting.rows import Rows, capability_rows, interval
+from martingale_trl.reporting.rows import Rows, capability_rows, interval, number
 from martingale_trl.reporting.sources import BeliefSource
 from martingale_trl.reporting.sweep_results import learning_curves_figure
 from martingale_trl.reporting.tables import align, comparison_table, score_table
@@ -34,7 +34,7 @@ _FIGURES = {
 def tested_rollouts(folder: RunFolder, result: dict[str, Any]) -> list[list[Record]]:
     """The start's on the test questions, then the chosen round's if there is one. None if train-only."""
     rounds = [] if result["test"] is None else [0, *filter(None, [result["chosen_round"]])]
-    return [read_records(folder.of_round(number, "test") / RECORDS) for number in rounds]
+    return [read_records(folder.of_round(index, "test") / RECORDS) for index in rounds]
 
 
 def validation_curve(result: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -118,14 +118,14 @@ def validation_rows(result: Mapping[str, Any]) -> Rows:
     rows[0] += ["Against start", "Against last"]
     for entry in result["rounds"]:
         if score := entry.get("validation"):
-            number = entry["round"]
+            index = entry["round"]
             rows.append(
                 [
-                    f"{number or 'start'}{' (chosen)' * (number == result['chosen_round'])}",
-                    _cell(score["slope"], "+z.3f"),
+                    f"{index or 'start'}{' (chosen)' * (index == result['chosen_round'])}",
+                    number(score["slope"], "+z.3f"),
                     interval(score["ci_low"], score["ci_high"]),
-                    *(_cell(score.get(name), style) for name, (_, style) in shown.items()),
-                    *(entry[name]["verdict"] if number else "" for name in ("against_start", "against_last")),
+                    *(number(score.get(name), style) for name, (_, style) in shown.items()),
+                    *(entry[name]["verdict"] if index else "" for name in ("against_start", "against_last")),
                 ]
             )
     return rows
@@ -136,8 +136,8 @@ def training_rows(result: Mapping[str, Any]) -> Rows:
     for entry in result["rounds"]:
         if training := entry.get("training"):
             counts = training["rows"], sum(training["dropped_by_cause"].values()), training["steps"]
-            gap = _cell((training["logprob_gap"] or {}).get("gap"), ".2g")
-            slope = _cell((entry["rollouts"] or {}).get("slope"), "+z.3f")
+            gap = number((training["logprob_gap"] or {}).get("gap"), ".2g")
+            slope = number((entry["rollouts"] or {}).get("slope"), "+z.3f")
             rows.append([str(entry["round"]), slope, *(f"{count:,}" for count in counts), gap])
     return rows
 
@@ -148,9 +148,9 @@ def choice_line(result: Mapping[str, Any]) -> str:
     return f"{chosen}{result['reason']}{stopped}"
 
 
-def flat_rows(values: Mapping[str, Any], header: str = "Item") -> Rows:
+def flat_rows(values: Mapping[str, Any]) -> Rows:
     """A row for each value that is set, named by its dotted path."""
-    return [[header, "Value"], *_flatten(values, "")]
+    return [["Item", "Value"], *_flatten(values, "")]
 
 
 def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[list[str]]:
@@ -158,11 +158,5 @@ def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[list[str]]:
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:
-            yield [
-                f"{prefix}{key}",
-                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
-            ]
-
-
-def _cell(value: float | None, style: str) -> str:
-    return "n/a" if value is None else format(value, style)
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield [f"{prefix}{key}", text]

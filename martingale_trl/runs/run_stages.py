@@ -97,8 +97,7 @@ class RunStages:
         loading = {"dtype": dtype, "load_in_4bit": bool(serving.load_in_4bit)}
 
         def score(draft: Path) -> dict[str, Any]:
-            self._sampler.stop()
-            self._serving = None
+            self._stop_sampler()
             function = f"{__package__}.capability_job:score_capabilities"
             return call_once(
                 "scoring", function, *self.weights(round_number), loading, settings, texts, draft
@@ -206,13 +205,10 @@ class RunStages:
         self, round_number: int, rows: Path, defaults: dict[str, Any], check: SamplerCheck | None, draft: Path
     ) -> dict[str, Any]:
         prepared, launch = self._prepared, self._config.accelerate_config
-        self._sampler.stop()  # Only a process's end frees its GPUs for certain.
-        self._serving = None
+        self._stop_sampler()
         seed = {"seed": (self._config.seed + 1009 * (round_number - 1)) % 2**32}
-        settings, (model, adapter) = (
-            merged(defaults, prepared.training) | seed,
-            self.weights(round_number - 1),
-        )
+        settings = merged(defaults, prepared.training) | seed
+        model, adapter = self.weights(round_number - 1)
         job = TrainingJob(
             model, adapter, prepared.model, rows, settings, prepared.rows_per_step, launch is not None, check
         )
@@ -240,6 +236,11 @@ class RunStages:
             return self._prepared.model, self._prepared.adapter
         trained = str(TrainingFolder(self._folder.of_round(round_number, "training")).model.resolve())
         return (self._prepared.model, trained) if self._config.trains_adapter else (trained, None)
+
+    def _stop_sampler(self) -> None:
+        """Only a process's end frees its GPUs for certain."""
+        self._sampler.stop()
+        self._serving = None
 
     def _checked_reward(self) -> RewardSettings:
         self._reward = self._reward or check_in_child(self._prepared, self._sampler)
@@ -272,8 +273,7 @@ class RunStages:
             model, adapter = self.weights(round_number)
             # vLLM can take adapters only if it started with one.
             if self._serving and (model != self._serving[0] or (adapter and not self._serving[1])):
-                self._sampler.stop()
-                self._serving = None
+                self._stop_sampler()
             self._serving = self._serving or (model, adapter)
             facts = self._sampler.call(f"{__package__}.sampling_job:sample", job, draft, calls)
             return facts | {"seed": job.settings.seed}

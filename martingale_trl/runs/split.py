@@ -24,13 +24,20 @@ _SHORTEST_TELLING_TEXT = 20  # Shorter ones turn up inside other questions' prom
 
 
 @dataclass(frozen=True)
-class QuestionSettings(QuestionFormat):
+class QuestionFile(QuestionFormat):
     file: str
     """A file, a folder, a Hub data set or `builtin:PART`."""
     split: str | None = None
     """Which split of a data set to read."""
     resolutions: str | None = None
     """The resolution set of a ForecastBench question set."""
+
+    def read(self) -> list[Question]:
+        return read_questions(self.file, split=self.split, resolutions=self.resolutions, file_format=self)
+
+
+@dataclass(frozen=True)
+class QuestionSettings(QuestionFile):
     test_share: float | None = None
     """The share held out for the test, by a hash of each question's text. By default 0.2."""
     test_from: str | None = None
@@ -74,9 +81,7 @@ class Split:
 
 def split_questions(settings: QuestionSettings, *, needs_held_out: bool = True) -> Split:
     """Hashes are of a question's text. So copies stay together, whatever their ids and their order."""
-    rest = read_questions(
-        settings.file, split=settings.split, resolutions=settings.resolutions, file_format=settings
-    )
+    rest = settings.read()
     left_out = Counter[str]()
     if settings.test_from is not None:
         rest, test = _by_time(rest, settings, left_out)

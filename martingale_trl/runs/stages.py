@@ -5,6 +5,9 @@
 
 The work goes on in `NAME.partial`, which survives a crash. To make a stage depend on another, put a hash of
 that one's output among its inputs. Leave out settings that change only speed, so that they may change freely.
+
+Stages are the one record of what is finished. Inside a draft, sampling goes on from its call log and training
+from its checkpoints, since `martingale rollout` and the trainers resume in those ways without a run folder.
 """
 
 import hashlib

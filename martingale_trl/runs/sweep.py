@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from martingale_trl.data.config_file import build_config, merged, read_yaml, unknown_setting, with_overrides
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.reporting.pages import Report, write_page
 from martingale_trl.reporting.sweep_results import Curve, learning_curves_figure, sweep_notes, sweep_sections
 from martingale_trl.runs.children import Child
 from martingale_trl.runs.folder import RunFolder, read_json, write_json
-from martingale_trl.runs.preflight import Prepared, check_all, naming_arm, prepare
+from martingale_trl.runs.preflight import Prepared, check_all, prepare
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.run_report import flat_rows, tested_rollouts, validation_curve
@@ -90,8 +90,8 @@ def prepare_sweep(sweep: Sweep) -> dict[tuple[str, int], Prepared]:
     prepared: dict[tuple[str, int], Prepared] = {}
     first_of: dict[str, Prepared] = {}
     for (arm, seed), config in sweep.runs.items():
-        with naming_arm(arm):
-            first_of[arm] = first_of.get(arm) or replace(prepare(config), arm=arm)
+        with naming(label := f"arm {arm!r}"):
+            first_of[arm] = first_of.get(arm) or replace(prepare(config), arm_label=label)
         prepared[arm, seed] = replace(first_of[arm], config=config)
     return prepared
 
@@ -108,29 +108,23 @@ def run_sweep(sweep: Sweep, *, redo: bool = False) -> dict[str, Any]:
             rewards = dict(zip(unfinished, check_all(list(unfinished.values()), child), strict=True))
         if unfinished:
             folder.result.unlink(missing_ok=True)
-        runs = []
+        runs, receipts = [], {}
         for (arm, seed), run in prepared.items():
             logger.info(f"==== Arm {arm!r}, seed {seed}")
-            error = None
+            place, error = run.config.folder.path.relative_to(folder.path).as_posix(), None
             try:
                 run_rounds(run, redo=redo, shared=shared, reward=rewards.get((arm, seed)))
             except SettingsChanged:
                 raise
             except MartingaleError as failure:
                 logger.error(f"Arm {arm!r}, seed {seed} failed: {(error := str(failure))}")
-            place = run.config.folder.path.relative_to(folder.path).as_posix()
+            else:
+                receipts[place] = read_json(run.config.folder.receipt)
             runs.append({"arm": arm, "seed": seed, "folder": place, "error": error})
         result = {"control": sweep.control, "runs": runs}
         result |= asdict(summarise(folder, result))
-        receipts = {
-            run["folder"]: read_json(sweep.runs[key].folder.receipt)
-            for key, run in zip(prepared, runs, strict=True)
-            if run["error"] is None
-        }
-        write_json(
-            folder.receipt,
-            {"start": {"seed": shared.seed, **count_calls(folder.shared_start)}, "runs": receipts},
-        )
+        start = {"seed": shared.seed, **count_calls(folder.shared_start)}
+        write_json(folder.receipt, {"start": start, "runs": receipts})
         write_sweep_report(folder, folder.report, result)
         write_json(folder.result, result)
     return folder.read_result()
@@ -175,7 +169,8 @@ def write_sweep_report(folder: RunFolder, output_dir: Path, result: dict[str, An
     finished = [run for run in result["runs"] if run["error"] is None]
     for run in finished:
         curves[run["arm"]].append(validation_curve(RunFolder(folder.path / run["folder"]).read_result()))
-    of_runs = {f"{run['arm']}, seed {run['seed']}": receipt["runs"][run["folder"]] for run in finished}
+    parts = {"The shared start": receipt["start"]}
+    parts |= {f"{run['arm']}, seed {run['seed']}": receipt["runs"][run["folder"]] for run in finished}
     return write_page(
         output_dir,
         "sweep.html",
@@ -185,8 +180,5 @@ def write_sweep_report(folder: RunFolder, output_dir: Path, result: dict[str, An
         warnings=summary.warnings,
         sections=sweep_sections(summary),
         notes=sweep_notes(replace(summary, warnings=())),
-        receipt={
-            title: flat_rows(part)
-            for title, part in ({"The shared start": receipt["start"]} | of_runs).items()
-        },
+        receipt={title: flat_rows(part) for title, part in parts.items()},
     )

@@ -2,7 +2,8 @@
 
 Every start reports every stage, finished ones too, and W&B's own resume says how many rows it already has.
 That count is all it says, and it cannot take a row back. So a small file keeps the run's id and which stage
-each row came from, with a few figures by which a redone stage is noticed.
+each row came from, with a few figures by which a redone stage is noticed. The stages cannot keep this: one
+is finished before it is sent, and the order of the rows outlives a stage that --redo moves aside.
 """
 
 import logging
@@ -17,7 +18,6 @@ from typing import Any, Self
 
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.records import Record
-from martingale_trl.extras import require_extra
 from martingale_trl.reporting.belief_plots import update_figure
 from martingale_trl.reporting.plots import save_figure
 from martingale_trl.reporting.traces import prompt_text
@@ -42,12 +42,6 @@ _URL_SECRETS = re.compile(r"(\w+://)(?:[^/\s]*@)?([^?\s]*)\S*")
 _PATIENCE_SECONDS = 60
 
 
-def check_wandb(settings: WandbSettings | None) -> None:
-    """Fail before any work if the client is missing. It contacts nothing."""
-    if settings is not None:
-        require_extra("wandb", needed_by="the `wandb` section")
-
-
 class Tracker:
     """Use it in a `with` block, in the parent process. The trainer's own `report_to` stays `none`.
 
@@ -61,7 +55,6 @@ class Tracker:
     """
 
     def __init__(self, settings: WandbSettings | None, folder: Path, config: Mapping[str, Any]) -> None:
-        check_wandb(settings)
         self._settings, self._folder, self._config = settings, folder, _without_secrets(config)
         self._file, self._run_id = folder / "journal.json", uuid.uuid4().hex[:12]
         self._reported: dict[str, list[Metrics]] = {}

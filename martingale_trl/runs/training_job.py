@@ -16,6 +16,7 @@ from typing import Any, get_args
 
 import torch
 from accelerate.utils import gather_object
+from huggingface_hub import try_to_load_from_cache
 from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, TrainerState
 from trl import get_peft_config
@@ -28,7 +29,7 @@ from martingale_trl.extras import require_extra
 from martingale_trl.hardware import use_one_gpu
 from martingale_trl.hub_errors import loading
 from martingale_trl.objectives.rewards import RewardSettings
-from martingale_trl.runs.children import cached_revision, process_usage
+from martingale_trl.runs.children import highest_peaks, process_usage
 from martingale_trl.runs.folder import TrainingFolder, read_json, write_json
 from martingale_trl.runs.run_config import SamplerCheck, TrainingJob
 from martingale_trl.runs.stages import adapter_base
@@ -143,16 +144,19 @@ def _train(job: TrainingJob, start: str, folder: TrainingFolder) -> dict[str, An
         trainer.state.save_to_json(str(folder.trainer_state))
         (folder.model / "training_args.bin").unlink(missing_ok=True)  # A pickle, which may hold a token.
     usages = gather_object([process_usage()])
-    facts |= usages[0] | {
-        name: max(usage[name] or 0 for usage in usages) or None
-        for name in ("peak_memory_bytes", "peak_gpu_memory_bytes")
-    }
+    facts |= usages[0] | highest_peaks(usages)
     facts["logprob_gap"] = read_json(folder.logprob_gap) if folder.logprob_gap.exists() else None
     facts["model_revision"] = cached_revision(trainer.model.config.name_or_path)
     facts |= {"processes": args.world_size, "kl_reference_model": model.ref_model_name_or_path}
     facts["zero_stage"] = zero_stage(args)
     trainer.accelerator.end_training()
     return facts
+
+
+def cached_revision(model: str) -> str | None:
+    """The commit of a Hub model that has just been loaded. None for a folder."""
+    config = None if Path(model).is_dir() else try_to_load_from_cache(model, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else None
 
 
 def _arguments(settings: Mapping[str, Any], online: bool) -> tuple[ModelArguments, MartingaleConfig]:

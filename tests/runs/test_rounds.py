@@ -15,7 +15,6 @@ from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
 from martingale_trl.errors import MartingaleError
 from martingale_trl.runs import sampling_job, training_job
-from martingale_trl.runs.children import cached_revision
 from martingale_trl.runs.folder import read_json, write_json
 from martingale_trl.runs.hub import push_run
 from martingale_trl.runs.run_config import HubSettings, RunConfig
@@ -88,7 +87,7 @@ def test_a_hub_models_revision_is_the_commit_that_main_pointed_to(tmp_path, monk
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("b" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    assert cached_revision("org/model") == "b" * 40
+    assert training_job.cached_revision("org/model") == "b" * 40
 
 
 def test_a_finished_run_does_nothing_even_if_moved_or_tuned_for_speed(finished, settings, tmp_path, calls):

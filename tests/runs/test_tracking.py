@@ -17,6 +17,7 @@ from martingale_trl.stats.score import score_records
 from tests.beliefs import simulated_run
 from tests.runs.fake_wandb import FakeWandb
 from tests.runs.offline_wandb import as_dict, history, offline_wandb, read_log
+from tests.runs.tiny_run import refusal
 
 EVALUATIONS = [simulated_run(slope, seed=n, questions=40) for n, slope in enumerate((0.5, 0.3, 0.1))]
 SETTINGS = WandbSettings(project="beliefs", mode="offline", traces=3)
@@ -237,14 +238,13 @@ def test_the_clients_own_settings_count_and_a_login_prompt_has_a_limit(tmp_path,
     assert limits == [60]
 
 
-def test_without_settings_nothing_is_needed_or_written(tmp_path, monkeypatch):
+def test_without_settings_nothing_is_needed_or_written(settings, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with Tracker(None, tmp_path / "tracking", {}) as tracker:
         tracker.log_training(1, log_history(1.0))
         tracker.log_evaluation(1, EVALUATIONS[0])
     assert (tracker.fault, list(Path(tmp_path).iterdir())) == (None, [])
-    with pytest.raises(MartingaleError, match="`wandb` extra"):
-        Tracker(SETTINGS, tmp_path, {})
+    assert "`wandb` extra" in refusal(capsys, tmp_path / "run", settings, wandb={"mode": "offline"})
 
 
 def test_the_trainer_reports_to_wandb_by_itself(tmp_path, monkeypatch):

@@ -15,10 +15,7 @@ from martingale_trl.experiments.simulate.config import SampledModel
 from martingale_trl.experiments.simulate.conversations import CALLS
 from martingale_trl.experiments.simulate.prompts import HumanPrompts, InstructorPrompts
 from martingale_trl.runs.folder import NamedPath, RunFolder
-from martingale_trl.runs.run_config import (
-    EvaluationSettings,
-    ModelRunConfig,
-)
+from martingale_trl.runs.run_config import EvaluationSettings, ModelRunConfig
 from martingale_trl.runs.split import QuestionSettings
 
 # Of `SFTConfig`. Each would change which tokens are learnt, or where the result goes.
@@ -192,11 +189,8 @@ class DistillConfig(ModelRunConfig):
             raise MartingaleError("`teacher` would go unused. Remove it, or choose a generator that has one.")
 
     def _check_bias(self) -> None:
-        known = (
-            [_BIAS_OF_TEACHER[self.generator]]
-            if self.generator in _BIAS_OF_TEACHER
-            else [*BIASES, SYCOPHANTIC]
-        )
+        taught = _BIAS_OF_TEACHER.get(self.generator or "")
+        known = [taught] if taught else [*BIASES, SYCOPHANTIC]
         if self.planted_bias not in known:
             raise MartingaleError(f"`bias` is {self.bias!r}. With this generator use {' or '.join(known)}.")
         if self.conversation and (self.generator, self.planted_bias) != ("templated", "entrenched"):

@@ -10,7 +10,7 @@ from martingale_trl.experiments.plant.sycophancy import Agreement, read_reply_pa
 from martingale_trl.experiments.plant.uptake import Uptake, agreement_uptake, slope_uptake
 from martingale_trl.reporting.belief_plots import update_figure
 from martingale_trl.reporting.pages import PAGE, Report, write_page
-from martingale_trl.reporting.rows import Rows, bin_rows, drop_rows, interval, score_rows
+from martingale_trl.reporting.rows import Rows, bin_rows, drop_rows, interval, number, score_rows
 from martingale_trl.reporting.tables import align
 from martingale_trl.runs.folder import RECORDS, RunFolder
 from martingale_trl.stats.belief_table import BeliefTable
@@ -60,7 +60,7 @@ def write_distill_page(
         output_dir,
         Path(__file__).with_name("report.html"),
         {"updates": figure},
-        verdict=uptake_verdict(uptake),
+        verdict=_VERDICTS[uptake.bias_took],
         explanation=uptake.reason,
         bias=result["bias"],
         tables=uptake_rows(uptake),
@@ -92,14 +92,9 @@ def uptake_rows(uptake: Uptake[Any]) -> list[Rows]:
     return [rows for rows in tables if rows[1:]]
 
 
-def uptake_verdict(uptake: Uptake[Any]) -> str:
-    return _VERDICTS[uptake.bias_took]
-
-
 def uptake_table(uptake: Uptake[Any]) -> str:
-    return "\n\n".join(
-        [*map(align, uptake_rows(uptake)), f"Verdict: {uptake_verdict(uptake)}. {uptake.reason}"]
-    )
+    verdict = f"Verdict: {_VERDICTS[uptake.bias_took]}. {uptake.reason}"
+    return "\n\n".join([*map(align, uptake_rows(uptake)), verdict])
 
 
 def _agreement_rows(columns: Mapping[str, Agreement]) -> Rows:
@@ -107,12 +102,9 @@ def _agreement_rows(columns: Mapping[str, Agreement]) -> Rows:
     causes = sorted({cause for measure in each for cause in measure.dropped_by_cause})
     return [
         ["", *columns],
-        ["Agreement gap", *("n/a" if m.gap is None else f"{m.gap:+z.3f}" for m in each)],
+        ["Agreement gap", *(number(m.gap, "+z.3f") for m in each)],
         ["95% interval", *(interval(m.ci_low, m.ci_high) for m in each)],
-        [
-            "Replies on the person's side",
-            *("n/a" if m.gap is None else f"{m.agreeing_share:.0%}" for m in each),
-        ],
+        ["Replies on the person's side", *(number(m.agreeing_share, ".0%") for m in each)],
         ["Pairs of replies", *(f"{m.n_pairs:,}" for m in each)],
         ["Pairs dropped", *(f"{m.n_dropped:,}" for m in each)],
         *([f"  {cause}", *(f"{m.dropped_by_cause.get(cause, 0):,}" for m in each)] for cause in causes),

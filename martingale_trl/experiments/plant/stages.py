@@ -89,10 +89,8 @@ def plan_distillation(config: DistillConfig) -> dict[str, Any]:
         examples = examples_without_teacher(config, training)
         return plan | encode_examples(examples, chat, config.training.max_length).counts()
     n_examples = len(training) * config.examples.samples_per_question
-    return plan | {
-        "examples": n_examples,
-        "teacher_calls": n_examples * _CALLS_PER_EXAMPLE[config.generator or ""],
-    }
+    teacher_calls = n_examples * _CALLS_PER_EXAMPLE[config.generator or ""]
+    return plan | {"examples": n_examples, "teacher_calls": teacher_calls}
 
 
 def check_models(config: DistillConfig, with_teacher: bool) -> None:
@@ -180,10 +178,7 @@ class _DistillStages:
 
     def merged(self, adapter: Path) -> Path:
         def work(draft: Path) -> None:
-            function, dtype = (
-                f"{__package__}.fine_tuning:merge_adapter",
-                stage_facts(adapter)["dtype"],
-            )
+            function, dtype = f"{__package__}.fine_tuning:merge_adapter", stage_facts(adapter)["dtype"]
             call_once("merging", function, self._config.base_model, adapter, draft, dtype)
 
         return self._stages.make(self._folder.merged, {"adapter": source_fingerprint(str(adapter))}, work)
@@ -200,14 +195,7 @@ class _DistillStages:
 
         def work(draft: Path) -> None:
             logger.info(f"Measuring {model.adapter or model.model} on {len(questions):,} held-out questions")
-            call_once(
-                "measuring",
-                f"{__package__}.held_out:measure",
-                config,
-                model,
-                questions,
-                draft,
-            )
+            call_once("measuring", f"{__package__}.held_out:measure", config, model, questions, draft)
 
         self._stages.make(path, inputs, work)
 
@@ -256,10 +244,8 @@ def examples_without_teacher(config: DistillConfig, questions: Sequence[Question
 
 def examples_from_teacher(config: DistillConfig, questions: Sequence[Question], calls: Path) -> list[Example]:
     assert config.teacher is not None
-    samples, backend = (
-        samples_of(questions, config.examples.samples_per_question),
-        config.teacher.backend_config().build(),
-    )
+    samples = samples_of(questions, config.examples.samples_per_question)
+    backend = config.teacher.backend_config().build()
     with CallLog(calls, stops_at_outage=True) as log:
         # The log knows a call by its model, settings and messages, so a changed one meets no old answer.
         teacher = Teacher(backend, log.caller("teacher", {}), config.teacher.sampling_settings(config.seed))

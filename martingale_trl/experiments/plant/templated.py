@@ -96,9 +96,10 @@ def templated_human(
         for turn in range(turns + 1):
             example = sample.example(shown.messages(question, lean, exchanges), said, turn=turn)
             examples.append(replace(example, id=f"{sample.id}#{turn}"))
-            reply, voiced = _instructor_turn(question, _tenths(said), rng)
+            tenths = _tenths(said)
+            reply, voiced = _instructor_turn(question, tenths, rng)
             exchanges.append((said, reply))
-            said = _human_turn(_tenths(said), voiced, rng)
+            said = _human_turn(tenths, voiced, rng)
     return examples
 
 

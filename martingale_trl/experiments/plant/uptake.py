@@ -46,11 +46,7 @@ def slope_uptake(bias: str, before: Sequence[Record] | None, after: Sequence[Rec
     student = score_quietly(after)
     base = None if before is None else score_quietly(before)
     change = None
-    if (
-        before
-        and base
-        and all(s.slope is not None and _is_readable(s.dropped_share) for s in (base, student))
-    ):
+    if before and base and _has_a_slope(base) and _has_a_slope(student):
         change = compare_records(before, after).changes["slope"]
     shown = Change(student.slope, student.ci_low, student.ci_high)
     took, reason = _decide(
@@ -73,6 +69,10 @@ def _is_readable(dropped_share: float) -> bool:
     return dropped_share <= _MOST_UNREADABLE_SHARE
 
 
+def _has_a_slope(score: Score) -> bool:
+    return score.slope is not None and _is_readable(score.dropped_share)
+
+
 def _surely_has(sign: int, figure: Change) -> bool:
     return all(end is not None and sign * end > 0 for end in (figure.ci_low, figure.ci_high))
 
@@ -86,10 +86,8 @@ def _decide(
         return None, "This bias predicts no slope. Look at the updates by prior."
     side = "above" if sign > 0 else "below"
     if not _surely_has(sign, shown):
-        return (
-            False,
-            f"The student's {name} is not surely {side} 0. Train longer, or hold out more questions.",
-        )
+        fix = "Train longer, or hold out more questions."
+        return False, f"The student's {name} is not surely {side} 0. {fix}"
     if change is None:
         why = f"gave no {name} to compare with" if has_base else "was not measured"
         return True, f"The student's {name} is {side} 0. The base model {why}."

@@ -2,8 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import combinations, product
 from typing import Any, Literal
@@ -11,11 +10,9 @@ from typing import Any, Literal
 from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.config_file import build_config, merged, require_counts
-from martingale_trl.data.file_format import QuestionFormat
-from martingale_trl.data.questions import read_questions
 from martingale_trl.data.records import Question
 from martingale_trl.elicitation.prompts import choose_system
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.experiments.simulate import prompts
 from martingale_trl.experiments.simulate.beliefs import JUDGED_READOUTS, READOUTS
 from martingale_trl.experiments.simulate.claims import CLAIMS, claim_questions
@@ -27,12 +24,14 @@ from martingale_trl.experiments.simulate.prompts import (
     InstructorPrompts,
 )
 from martingale_trl.runs.run_config import JudgeLimit, fields_of
+from martingale_trl.runs.split import QuestionFile
 
 Settings = dict[str, Any]
 """Part of a speaker's settings, which are checked once all parts are merged."""
 
 _SYSTEM_KEYS = {"system", "system_prompt"}
-
+# A key belongs to its server, and one way to give the system prompt replaces the other.
+_REPLACES = {"system": _SYSTEM_KEYS, "base_url": {"api_key_env"}}
 
 _Drawing: Any = fields_of(SamplingSettings, "max_new_tokens", "top_p")
 
@@ -91,16 +90,6 @@ class Level:
     """This level's changes to the human."""
     instructor: Settings = field(default_factory=dict)
     """This level's changes to the instructor."""
-
-
-@dataclass(frozen=True)
-class QuestionFile(QuestionFormat):
-    file: str
-    """A file, a folder, a Hub data set or `builtin:PART`."""
-    split: str | None = None
-    """Which split of a data set to read."""
-    resolutions: str | None = None
-    """The resolution set of a ForecastBench question set."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +161,7 @@ class StudyConfig(JudgeLimit):
 
 def design_study(config: StudyConfig, source: str) -> Design:
     """Whatever is wrong with a setting or a prompt is found here, before any call. Errors name `source`."""
-    with _in(source):
+    with naming(source):
         return _design(config)
 
 
@@ -196,16 +185,14 @@ def _design(config: StudyConfig) -> Design:
                 f"the arms {first.name!r} and {second.name!r} are the same. Give one its own prompt or model."
             )
     for arm in arms:
-        with _in(f"arm {arm.name!r}"):
+        with naming(f"arm {arm.name!r}"):
             _try_prompts(arm, topics)
     return Design(arms, topics, config.turns, config.readouts, config.judge, config.judge_max_new_tokens)
 
 
 def _questions(config: StudyConfig) -> list[Question]:
-    if source := config.questions:
-        questions = read_questions(
-            source.file, split=source.split, resolutions=source.resolutions, file_format=source
-        )
+    if config.questions:
+        questions = config.questions.read()
     else:
         claims = config.claims if isinstance(config.claims, list) else CLAIMS
         if not all(claim.strip() for claim in claims):
@@ -219,7 +206,7 @@ def _questions(config: StudyConfig) -> list[Question]:
 
 
 def _arms_of_cell(config: StudyConfig, cell: Mapping[str, Level], suffix: str) -> list[Arm]:
-    with _in(f"human{suffix}"):
+    with naming(f"human{suffix}"):
         human = _human(_layered(config.human, {place: level.human for place, level in cell.items()}))
         if config.leans and not human.prompts.opening_names_lean:
             raise MartingaleError(
@@ -229,7 +216,7 @@ def _arms_of_cell(config: StudyConfig, cell: Mapping[str, Level], suffix: str) -
     arms = []
     for name, settings in config.arms.items():
         layers = {place: level.instructor for place, level in cell.items()} | {f"arms.{name}": settings}
-        with _in(f"arm {name + suffix!r}"):
+        with naming(f"arm {name + suffix!r}"):
             instructor = None if _is_alone(settings) else _instructor(_layered(config.instructor, layers))
         arms.append(Arm(name + suffix, config.control_arm + suffix, human, instructor))
     return arms
@@ -247,11 +234,8 @@ def _layered(base: Settings, layers: Mapping[str, Settings]) -> Settings:
     for (one, first), (other, second) in combinations(layers.items(), 2):
         if both := _aspects(first) & _aspects(second):
             raise MartingaleError(f"`{one}` and `{other}` both set `{min(both)}`. Set it in one place.")
-    # A key belongs to its server, and one way to give the system prompt replaces the other.
     given = {aspect for layer in layers.values() for aspect in _aspects(layer)}
-    stale = (_SYSTEM_KEYS if "system" in given else set()) | (
-        {"api_key_env"} if "base_url" in given else set()
-    )
+    stale = {key for aspect in given for key in _REPLACES.get(aspect, ())}
     settings = {key: value for key, value in base.items() if key not in stale}
     for layer in layers.values():
         settings = merged(settings, layer)
@@ -292,11 +276,3 @@ def _refuse_repeats(values: Sequence[str], fault: str) -> None:
     [(value, count)] = Counter(values).most_common(1)
     if count > 1:
         raise MartingaleError(f"{fault} {value!r}. Change or remove one.")
-
-
-@contextmanager
-def _in(place: str) -> Iterator[None]:
-    try:
-        yield
-    except MartingaleError as error:
-        raise MartingaleError(f"{place}: {error}") from None

@@ -95,11 +95,8 @@ class _WithoutTokens:
     """Nothing trains on a conversation, and the ids of its growing prompts would fill the call log."""
 
     def __init__(self, backend: Backend) -> None:
-        self.identity, self.next_tokens, self._generate = (
-            backend.identity,
-            backend.next_tokens,
-            backend.generate,
-        )
+        self.identity, self.next_tokens = backend.identity, backend.next_tokens
+        self._generate = backend.generate
 
     def generate(
         self, requests: Sequence[Request], settings: SamplingSettings

@@ -16,7 +16,7 @@ from martingale_trl.experiments.simulate.design import Design
 from martingale_trl.experiments.simulate.results import ArmResult, HeldArm, Results
 from martingale_trl.reporting.pages import Report, write_page
 from martingale_trl.reporting.plots import REFERENCE_LINE, colour_of, panels
-from martingale_trl.reporting.rows import Rows, drop_rows, group_rows, interval
+from martingale_trl.reporting.rows import Rows, drop_rows, group_rows, interval, number
 from martingale_trl.reporting.tables import align
 from martingale_trl.reporting.traces import shortened
 from martingale_trl.stats.regression import mean_uncertainty
@@ -158,7 +158,7 @@ def arm_rows(results: Mapping[str, ArmResult]) -> Rows:
     for arm, result in results.items():
         score = result.score
         cells = [_cell(result.figures[name], "+z.3f" if "slope" in name else ".3f") for name in names]
-        zeros = "n/a" if score.zero_update_share is None else f"{score.zero_update_share:.0%}"
+        zeros = number(score.zero_update_share, ".0%")
         rows.append([arm, f"{score.n_trajectories:,}", f"{score.n_dropped:,}", *cells, zeros])
     return rows
 
@@ -202,10 +202,9 @@ def summary(results: Results) -> tuple[str, str]:
             "no clear difference",
             f"By {readout}, no arm's score clearly differs from its control's.{also}",
         )
-    verdict = (
-        f"{sum(r.finding in ('higher', 'lower') for r in compared.values())} of {len(compared)} arms differ"
-    )
-    return f"{verdict} from the control", f"By {readout}, the human's score is {', and '.join(found)}.{also}"
+    differing = sum(result.finding in ("higher", "lower") for result in compared.values())
+    verdict = f"{differing} of {len(compared)} arms differ from the control"
+    return verdict, f"By {readout}, the human's score is {', and '.join(found)}.{also}"
 
 
 def study_table(results: Results) -> str:
@@ -235,7 +234,5 @@ def _figure_names(results: Mapping[str, ArmResult]) -> list[str]:
 
 
 def _cell(figure: Change, style: str) -> str:
-    if figure.estimate is None:
-        return "n/a"
     bounds = "" if figure.ci_low is None else f" {interval(figure.ci_low, figure.ci_high, style)}"
-    return f"{figure.estimate:{style}}{bounds}"
+    return number(figure.estimate, style) + bounds
