@@ -1,4 +1,6 @@
+import gc
 import os
+from io import BytesIO
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,20 @@ def server():
         yield fake
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Figures are built, but a page's are not rendered, which takes longer than a tiny run.
+
+    tests/reporting and tests/promises render every kind of page.
+    """
+    from matplotlib.figure import Figure
+
+    def savefig(figure, target, real=Figure.savefig, **options):
+        return target.write(b"undrawn") if isinstance(target, BytesIO) else real(figure, target, **options)
+
+    monkeypatch.setattr(Figure, "savefig", savefig)
+
+
 FAST = ("backends/", "cli/", "data/", "elicitation/", "objectives/", "reporting/", "stats/", "test_docs")
 FAST += (
     "promises/test_interface",
@@ -51,6 +67,11 @@ def pytest_collection_modifyitems(items):
             "llama_server",
         }:
             item.add_marker("fast")
+
+
+def pytest_collection_finish():
+    # Every trainer calls `gc.collect`, which would take half a second to walk the imported libraries.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

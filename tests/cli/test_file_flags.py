@@ -29,7 +29,7 @@ def outcomes(records):
 
 
 @pytest.mark.slow
-def test_rollout_and_measure(server):
+def test_rollout_and_measure(server, undrawn):
     served = [f"--base_url={server.url}", "--readout=self_report", *FLAGS]
     main(["rollout", "q.csv", "--model=m", "--output=out.jsonl", *served])
     main(["measure", "m", "--questions=q.csv", "--output_dir=out", *served])
@@ -39,7 +39,7 @@ def test_rollout_and_measure(server):
 
 
 def test_init_hands_them_on_to_a_runs_yaml():
-    main(["init", "--gpus=1", "--questions=q.csv", *FLAGS])
+    main(["init", "--gpus=1", "--model=./m", "--questions=q.csv", *FLAGS])
     parts = split_questions(read_config("run.yaml", RunConfig).questions).parts
     assert {question.text: question.outcome for part in parts.values() for question in part} == OUTCOMES
 

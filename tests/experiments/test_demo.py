@@ -41,7 +41,7 @@ def fluent_model(tmp_path_factory):
 
 
 @pytest.fixture
-def run_demo(fluent_model, tmp_path, monkeypatch, capsys):
+def run_demo(fluent_model, tmp_path, monkeypatch, capsys, undrawn):
     without_children(monkeypatch)
     sizes = {"planting_rows": 64, "training_questions": 48, "validation_questions": 10, "test_questions": 32}
     small = partial(demo.DemoSettings, model=fluent_model, **sizes)

@@ -11,7 +11,7 @@ from tests.training.guided_model import save_numerate_model
 
 
 @pytest.mark.slow
-def test_it_measures_trains_measures_again_and_then_only_reports(tmp_path, monkeypatch, capsys):
+def test_it_measures_trains_measures_again_and_then_only_reports(tmp_path, monkeypatch, capsys, undrawn):
     model, folder = save_numerate_model(tmp_path / "model"), tmp_path / "demo"
     small = partial(NaturalDemoSettings, model, training_questions=8, test_questions=12, reasoning_tokens=2)
     monkeypatch.setattr(demo, "NaturalDemoSettings", small)

@@ -19,5 +19,5 @@ def finished(settings, tmp_path_factory):
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, undrawn):
     return without_children(monkeypatch)

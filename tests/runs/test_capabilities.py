@@ -24,7 +24,9 @@ def write_texts(folder, texts):
 
 
 @pytest.mark.slow
-def test_a_worse_perplexity_enters_the_verdict_everywhere(finished, settings, tmp_path, monkeypatch, capsys):
+def test_a_worse_perplexity_enters_the_verdict_everywhere(
+    finished, settings, tmp_path, monkeypatch, capsys, undrawn
+):
     calls, folder = without_children(monkeypatch, pages=True), copy_of(finished, tmp_path)
     monkeypatch.setattr("martingale_trl.stats.capabilities.TOLERANCE", 0.01)  # It trains very little.
     section = {"texts": write_texts(tmp_path, UNLEARNT)}

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,12 +18,20 @@ import yaml
 from martingale_trl.runs.folder import read_json
 from tests.runs.tiny_run import MARTINGALE, ROOT, adapter_gap, copy_of, findings, run, write_config
 
-# Small batches leave time to strike in the middle of a stage.
-SLOW = {
+SMALL = {
     "rounds": 1,
     "select_by": "last",
-    "policy": {"batch_size": 4},
+    "rollouts": {"samples_per_question": 3},
+    "evaluation": {"samples_per_question": 8},
     "training": {"per_device_train_batch_size": 16},
+}
+CHECKPOINT = "checkpoints/checkpoint-4/trainer_state.json"
+# Each stage is struck when this file of its draft has passed this size.
+STRIKES = {
+    "round-0/validation": ("records.jsonl.calls", 5000),
+    "round-1/rollouts": ("records.jsonl.calls", 5000),
+    "round-1/training": (CHECKPOINT, 0),
+    "round-1/test": ("records.jsonl.calls", 5000),
 }
 # Accelerate offers DeepSpeed no CPU backend of its own.
 CPU_RANKS = """
@@ -32,46 +42,65 @@ if "LOCAL_RANK" in os.environ and os.environ.get("DS_ACCELERATOR") == "cpu":
 """
 
 
-def kill_when(config, file, size):
-    with subprocess.Popen([*MARTINGALE, "run", config]) as command:
-        while not (file.exists() and file.stat().st_size > size):
-            assert command.poll() is None
-            time.sleep(0.005)
-        descendants = psutil.Process(command.pid).children(recursive=True)
-        command.kill()
-    assert descendants
+def frozen_descendants(command):
+    descendants = psutil.Process(command.pid).children(recursive=True)
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
+            while process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                time.sleep(0.001)
     return descendants
 
 
-def test_sigkill_in_each_kind_of_stage_ends_with_the_unbroken_runs_results(settings, tmp_path, calls, caplog):
-    folder = tmp_path / "killed"
-    config = write_config(tmp_path / "killed.yaml", settings, **SLOW)
-    for stage, file, size in (
-        ("round-0/validation", "records.jsonl.calls", 5000),
-        ("round-1/rollouts", "records.jsonl.calls", 5000),
-        ("round-1/training", "checkpoints/checkpoint-4/trainer_state.json", 0),
-        ("round-1/test", "records.jsonl.calls", 5000),
-    ):
-        descendants = kill_when(config, folder / f"{stage}.partial" / file, size)
-        _, alive = psutil.wait_procs(descendants[1:], timeout=60)
-        assert (alive, (folder / stage).exists(), (folder / "result.json").exists()) == ([], False, False)
-        if stage.endswith("training"):
-            first_steps = json.loads((folder / f"{stage}.partial" / file).read_text())["log_history"]
-            saved_at = (folder / f"{stage}.partial/logprob_gap.json").stat().st_mtime_ns
-    result = run(folder, settings, **SLOW)
-    resumed = next(line for line in caplog.messages if "found on disk" in line)
-    assert not resumed.endswith(" 0 found on disk")
-    history = json.loads((folder / "round-1/training/trainer_state.json").read_text())["log_history"]
-    assert (history[:4], (folder / "round-1/training/logprob_gap.json").stat().st_mtime_ns) == (
-        first_steps,
-        saved_at,
-    )
+def struck_folders(config, folder):
+    """What a SIGKILL leaves in each stage, from one launch, since each would import torch anew.
 
-    unbroken = run(tmp_path / "unbroken", settings, **SLOW | {"policy": {}})
-    assert findings(result) == findings(unbroken)
-    assert adapter_gap(folder, tmp_path / "unbroken", 1) < 1e-6
-    totals = [read_json(each / "receipt.json")["totals"] for each in (folder, tmp_path / "unbroken")]
-    assert totals[0] == totals[1]
+    It leaves the files of that instant. So the earlier ones are copied while the children stand still.
+    """
+    *earlier, last = STRIKES
+    copies = {stage: folder.with_name(stage.replace("/", "-")) for stage in earlier}
+    with subprocess.Popen([*MARTINGALE, "run", config]) as command:
+        for stage, (name, size) in STRIKES.items():
+            file = folder / f"{stage}.partial" / name
+            while not (file.exists() and file.stat().st_size > size):
+                assert command.poll() is None
+                time.sleep(0.005)
+            descendants = frozen_descendants(command)
+            try:
+                if stage == last:
+                    command.kill()
+                else:
+                    shutil.copytree(folder, copies[stage])
+            finally:
+                for process in descendants:
+                    with suppress(psutil.NoSuchProcess):
+                        process.resume()
+    assert (len(descendants), psutil.wait_procs(descendants[1:], timeout=60)[1]) == (2, [])
+    return copies | {last: folder}
+
+
+def test_sigkill_in_each_kind_of_stage_ends_with_the_unbroken_runs_results(settings, tmp_path, calls, caplog):
+    def first_steps(training, state):
+        """The gap is checked only at step 0, so its file tells a resumed training from a repeated one."""
+        history = json.loads((training / state).read_text())["log_history"]
+        return history[:4], (training / "logprob_gap.json").stat().st_mtime_ns
+
+    unbroken = tmp_path / "unbroken"
+    expected, totals = run(unbroken, settings, **SMALL), read_json(unbroken / "receipt.json")["totals"]
+    # Small batches leave time to strike in the middle of a stage.
+    config = write_config(tmp_path / "killed.yaml", settings, **SMALL, policy={"batch_size": 2})
+    for stage, folder in struck_folders(config, tmp_path / "killed").items():
+        assert ((folder / stage).exists(), (folder / "result.json").exists()) == (False, False)
+        saved = stage.endswith("training") and first_steps(folder / f"{stage}.partial", CHECKPOINT)
+        caplog.clear()
+        assert findings(run(folder, settings, **SMALL)) == findings(expected)
+        assert adapter_gap(folder, unbroken, 1) < 1e-6
+        assert read_json(folder / "receipt.json")["totals"] == totals
+        if saved:
+            assert first_steps(folder / stage, "trainer_state.json") == saved
+        else:
+            resumed = next(line for line in caplog.messages if "found on disk" in line)
+            assert not resumed.endswith(" 0 found on disk")
 
 
 @pytest.mark.extended

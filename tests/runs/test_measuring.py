@@ -81,7 +81,9 @@ def test_a_wrong_argument_is_named(server, arguments, cause):
         measure(**{"model": "m", "questions": TEXTS, "base_url": server.url} | arguments)
 
 
-def test_the_command_writes_records_and_a_page_resumes_and_prints_what_score_does(server, tmp_path, capsys):
+def test_the_command_writes_records_and_a_page_resumes_and_prints_what_score_does(
+    server, tmp_path, capsys, undrawn
+):
     def copier(body):
         said = body["messages"][1]["content"] if len(body["messages"]) == 3 else f"0.{body['seed'] % 9 + 1}"
         return completion(f"Final answer: P = {said.split()[-1]}")

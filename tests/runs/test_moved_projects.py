@@ -8,34 +8,52 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from martingale_trl.runs.folder import read_json
-from tests.runs.tiny_run import adapter_gap, findings, refusal, run, stages_made
+from tests.runs.tiny_run import (
+    adapter_gap,
+    copy_of_start,
+    findings,
+    refusal,
+    run,
+    stages_made,
+    without_children,
+)
 
-FOLDER = Path("run")
+FOLDER, FROM_ADAPTER = Path("run"), Path("from_adapter")
+QUICK = {"train_only": True, "rounds": 1, "adapter": "run/round-1/training/model"}
+QUICK |= {"rollouts": {"samples_per_question": 2}}
 
 
-@pytest.fixture
-def project(settings, tmp_path, monkeypatch):
-    """Works in `original`, and gives the settings."""
-    shutil.copytree(settings["model"], tmp_path / "original/model")
-    monkeypatch.chdir(tmp_path / "original")
+@pytest.fixture(scope="module")
+def project(settings):
     return settings | {"model": "./model", "select_by": "last"}
 
 
-def go_elsewhere(how, monkeypatch):
-    original = Path.cwd()
-    if how == "moved":
-        original.rename(original.with_name("other"))
-    else:
-        shutil.copytree(original, original.with_name("other"))
-        file = original / "model/model.safetensors"
+@pytest.fixture(scope="module")
+def original(project, settings, finished, tmp_path_factory):
+    """The place where a first round ran, and a run from its adapter. Its files are now in `kept`."""
+    place = tmp_path_factory.mktemp("project") / "original"
+    shutil.copytree(settings["model"], place / "model")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(place)
+        without_children(patch)
+        run(copy_of_start(finished, FOLDER), project, rounds=1)
+        run(FROM_ADAPTER, project | QUICK)
+    place.rename(place.with_name("kept"))
+    return place
+
+
+@pytest.fixture(params=["copied", "moved"])
+def how(request, original, tmp_path, monkeypatch):
+    """Works in another place. In the old one, a copied project's model has other weights by now."""
+    monkeypatch.chdir(shutil.copytree(original.with_name("kept"), tmp_path / "other"))
+    shutil.rmtree(original, ignore_errors=True)
+    if request.param == "copied":
+        file = shutil.copytree(original.with_name("kept"), original) / "model/model.safetensors"
         save_file({name: weight * 0.9 for name, weight in load_file(file).items()}, file, {"format": "pt"})
-    monkeypatch.chdir(original.with_name("other"))
+    return request.param
 
 
-@pytest.mark.parametrize("how", ["copied", "moved"])
-def test_later_rounds_train_on_the_configured_model(project, finished, calls, monkeypatch, how):
-    run(FOLDER, project, rounds=1)
-    go_elsewhere(how, monkeypatch)
+def test_later_rounds_train_on_the_configured_model(project, finished, calls, how):
     [warning] = run(FOLDER, project, rounds=1)["warnings"]
     assert f"Load it on {Path('model').resolve()}" in warning
 
@@ -49,14 +67,9 @@ def test_later_rounds_train_on_the_configured_model(project, finished, calls, mo
     assert "original" not in (FOLDER / "receipt.json").read_text()
 
 
-@pytest.mark.parametrize("how", ["copied", "moved"])
-def test_a_starting_adapter_goes_with_its_project(project, calls, monkeypatch, capsys, caplog, how):
-    quick = project | {"train_only": True, "rounds": 1, "rollouts": {"samples_per_question": 2}}
-    run(Path("first"), quick)
-    quick |= {"adapter": "first/round-1/training/model"}
-    run(FOLDER, quick)
-    go_elsewhere(how, monkeypatch)
-    assert run(FOLDER, quick, rounds=2)["rounds"][1]["training"]["logprob_gap"]["gap"] < 1e-5
+def test_a_starting_adapter_goes_with_its_project(project, calls, capsys, caplog, how):
+    quick = project | QUICK
+    assert run(FROM_ADAPTER, quick, rounds=2)["rounds"][1]["training"]["logprob_gap"]["gap"] < 1e-5
 
     # A new run has only the adapter's word for its base.
     if how == "copied":

@@ -24,6 +24,7 @@ from tests.runs.tiny_run import (
     ROOT,
     adapter_gap,
     copy_of,
+    copy_of_start,
     findings,
     refusal,
     run,
@@ -176,20 +177,20 @@ def test_full_fine_tuning_keeps_the_first_model_as_its_reference(settings, tmp_p
     assert read_json(tmp_path / "run/round-2/training/logprob_gap.json")["gap"] < 1e-5
 
 
-def test_the_projection_runs_with_its_own_defaults(settings, tmp_path, calls):
+def test_the_projection_runs_with_its_own_defaults(finished, settings, tmp_path, calls):
     reward = {"reward_mode": "projection", "scale_rewards": "none", "answer_credit_tokens": None}
-    result = run(tmp_path / "run", settings, rounds=1, training=reward)
+    result = run(copy_of_start(finished, tmp_path / "run"), settings, rounds=1, training=reward)
     assert result["test"]["changes"]["slope"]["estimate"] < 0
 
 
 @pytest.mark.parametrize(
-    "own",
-    [{}, {"projection_mean_abs_update": 0.2}, {"projection_guards": False}],
+    ("own", "rounds"),
+    [({}, 3), ({"projection_mean_abs_update": 0.2}, 2), ({"projection_guards": False}, 2)],
     ids=["kept", "the user's wins", "no guards"],
 )
-def test_later_projection_rounds_hold_the_first_rounds_guard_figures(settings, tmp_path, calls, own):
+def test_later_projection_rounds_hold_the_first_rounds_guard_figures(settings, tmp_path, calls, own, rounds):
     reward = {"reward_mode": "projection", "scale_rewards": "none", "answer_credit_tokens": None}
-    run(tmp_path / "run", settings, **QUICK | {"rounds": 3}, train_only=True, training=reward | own)
+    run(tmp_path / "run", settings, **QUICK | {"rounds": rounds}, train_only=True, training=reward | own)
     sizes = [
         abs(r.beliefs[1] - r.beliefs[0]) for r in records(tmp_path / "run", "round-1/rollouts") if r.beliefs
     ]
@@ -197,13 +198,13 @@ def test_later_projection_rounds_hold_the_first_rounds_guard_figures(settings, t
         "projection_mean_abs_update": sum(sizes) / len(sizes),
         "projection_zero_update_share": sum(size < 0.02 for size in sizes) / len(sizes),
     }
-    first, second, third = (
+    first, *later = (
         {key: value for key, value in call[1].settings.items() if key.startswith("projection_")}
         for call in calls
         if call[0] == "train"
     )
     assert first == own
-    assert second == third == pytest.approx(own if "projection_guards" in own else kept | own)
+    assert later == [pytest.approx(own if "projection_guards" in own else kept | own)] * (rounds - 1)
 
 
 def test_a_new_hub_token_redoes_nothing(finished, settings, tmp_path, calls):
@@ -299,14 +300,17 @@ def files_limited_to(size):
 
 
 def test_a_full_disk_in_sampling_and_in_training_loses_nothing(finished, settings, tmp_path, calls, capsys):
+    folder, short = tmp_path / "run", settings | {"rounds": 1, "train_only": True}
     with files_limited_to(50_000):
-        assert "Make room, then run again" in refusal(capsys, tmp_path / "run", settings)
-    assert (tmp_path / "run/round-0/validation.partial/records.jsonl.calls").stat().st_size == 50_000
+        assert "Make room, then run again" in refusal(capsys, folder, short)
+    assert (folder / "round-1/rollouts.partial/records.jsonl.calls").stat().st_size == 50_000
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training_job, "train", files_limited_to(15_000)(training_job.train))
-        assert "the disk is full" in refusal(capsys, tmp_path / "run", settings)
-    assert list((tmp_path / "run/round-1/training.partial/checkpoints").iterdir())
-    assert findings(run(tmp_path / "run", settings)) == findings(read_json(finished / "result.json"))
+        assert "the disk is full" in refusal(capsys, folder, short)
+    assert list((folder / "round-1/training.partial/checkpoints").iterdir())
+    [entry] = findings(run(folder, short))["rounds"]
+    assert entry.items() <= findings(read_json(finished / "result.json"))["rounds"][1].items()
+    assert adapter_gap(folder, finished, 1) < 1e-6
 
 
 def test_one_wandb_run_spans_the_rounds_and_a_failed_push_is_repeated(

@@ -61,7 +61,11 @@ def test_a_dead_server_stops_the_stage_and_no_call_is_lost_or_repeated(
 def test_a_server_that_ignores_the_adapter_is_caught(settings, tmp_path, calls, capsys):
     with TinyServer(settings["model"]) as server:
         server.ignores_adapters = True
-        line = refusal(capsys, tmp_path / "run", served(settings, server, rounds=2))
+        line = refusal(
+            capsys,
+            tmp_path / "run",
+            served(settings, server, rounds=2, train_only=True, rollouts={"max_questions": 32}),
+        )
     assert "The rollouts came from the base model" in line
     assert read_json(tmp_path / "run/round-1/training/logprob_gap.json")["gap"] < 1e-5
 
@@ -69,7 +73,8 @@ def test_a_server_that_ignores_the_adapter_is_caught(settings, tmp_path, calls, 
 def test_the_server_and_the_trainer_get_the_same_chat_template_settings(settings, tmp_path, calls, capsys):
     kwargs = {"enable_thinking": False}
     with TinyServer(settings["model"]) as server:
-        run(tmp_path / "run", served(settings, server, chat_template_kwargs=kwargs, train_only=True))
+        short = {"train_only": True, "rollouts": {"max_questions": 8}}
+        run(tmp_path / "run", served(settings, server, chat_template_kwargs=kwargs, **short))
         rollouts = [body for body in server.bodies if "return_token_ids" not in body]
         assert {str(body["chat_template_kwargs"]) for body in rollouts} == {str(kwargs)}
         for one_side in ("training", "policy.backend_options.extra_body"):
@@ -87,7 +92,11 @@ def test_a_dry_run_counts_the_calls_and_no_key_reaches_a_file(settings, tmp_path
     with TinyServer(settings["model"]) as server, FakeServer() as judge:
         judge.respond = judge_of_the_last_number
         reader = {"model": "m", "base_url": judge.url, "api_key_env": "JUDGE_KEY"}
-        judged = served(settings, server, readout="judge", judge=reader, rollouts={"max_questions": 30})
+        few = {
+            "rollouts": {"max_questions": 12},
+            "evaluation": {"max_questions": 10, "samples_per_question": 2},
+        }
+        judged = served(settings, server, readout="judge", judge=reader, **few)
         assert "JUDGE_KEY" in refusal(capsys, tmp_path / "run", judged, "--dry-run")
         monkeypatch.setenv("JUDGE_KEY", "sk-SECRET")
         run(tmp_path / "run", judged, "--dry-run", "--json")
@@ -97,7 +106,7 @@ def test_a_dry_run_counts_the_calls_and_no_key_reaches_a_file(settings, tmp_path
         assert "SECRET" not in refusal(capsys, tmp_path / "run", judged)
         run(tmp_path / "run", judged)
     totals = read_json(tmp_path / "run/receipt.json")["totals"]
-    assert planned["policy_calls"] == totals["policy_calls"] == 30 + 4 * 38
+    assert planned["policy_calls"] == totals["policy_calls"] == 12 + 4 * 20
     # Equal excerpts are read once.
     assert (
         planned["judge_calls"] / 2 < totals["judge_calls"] == len(judge.bodies) - 1 <= planned["judge_calls"]

@@ -51,9 +51,8 @@ def test_the_accelerate_config_is_the_shipped_one(capsys, flags, shipped, extras
 )
 def test_vllm_gets_a_number_of_gpus_that_divides_the_heads(caplog, heads, gpus, sampling_gpus):
     if heads:
-        Qwen2Config(num_attention_heads=heads, hidden_size=heads * 8, num_key_value_heads=1).save_pretrained(
-            "m"
-        )
+        widths = {"hidden_size": heads * 8, "num_hidden_layers": 1, "num_key_value_heads": 1}
+        Qwen2Config(num_attention_heads=heads, **widths).save_pretrained("m")
     main(["init", "--gpus", str(gpus), "--nodes", "1", "--model", "./m"])
     engine = read_config("run.yaml", RunConfig).policy.backend_options["engine_args"]
     assert engine["tensor_parallel_size"] == sampling_gpus

@@ -94,6 +94,14 @@ def copy_of(folder, parent):
     return Path(shutil.copytree(folder, parent / "run"))
 
 
+def copy_of_start(finished, folder):
+    """Only what the starting model sampled, for a run that differs from its first training on."""
+    for stage in ("questions", "round-0", "round-1/rollouts"):
+        shutil.copytree(finished / stage, folder / stage)
+    shutil.copy(finished / "manifest.json", folder)
+    return folder
+
+
 def findings(result):
     """Without the log-prob gap, which is rounding and so depends on how rows fell into batches."""
     return json.loads(json.dumps(result), object_hook=lambda part: part | {"logprob_gap": None})

@@ -19,7 +19,7 @@ from martingale_trl.data.synthetic import synthetic_questions
 from martingale_trl.experiments.plant import stages as distill
 from martingale_trl.experiments.plant.examples import read_examples
 from martingale_trl.runs.split import QuestionSettings, split_questions
-from tests.backends.fake_server import FakeServer, completion
+from tests.backends.fake_server import completion
 from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 
 RECIPES = sorted((Path(__file__).parents[3] / "recipes").glob("*/distill/*.yaml"))
@@ -43,12 +43,6 @@ def questions(tmp_path_factory):
 
 
 @pytest.fixture
-def server():
-    with FakeServer() as fake:
-        yield fake
-
-
-@pytest.fixture
 def config(model, tmp_path):
     def write(**changes):
         values = {
@@ -69,7 +63,7 @@ def config(model, tmp_path):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(monkeypatch, capsys, undrawn):
     """The command with its children's work done in this process, which saves importing torch for each."""
 
     def call_here(name, function, *args, accelerate_config=None):

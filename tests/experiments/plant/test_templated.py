@@ -1,4 +1,5 @@
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -12,10 +13,14 @@ from martingale_trl.experiments.plant.templated import BIASES, PLANTED_SLOPE, te
 WITH_SIGNS = synthetic_questions(12_000, seed=0, signs=2)
 
 
+@cache  # Few traces are distinct.
+def beliefs_in(trace):
+    return [statement.value for statement in probability_statements(trace)]
+
+
 def beliefs_of(questions, bias):
     rng = random.Random(0)
-    traces = [templated_trace(question, rng, bias) for question in questions]
-    return np.array([[statement.value for statement in probability_statements(trace)] for trace in traces]).T
+    return np.array([beliefs_in(templated_trace(question, rng, bias)) for question in questions]).T
 
 
 @pytest.mark.parametrize(
