@@ -16,4 +16,4 @@ def brier_loss(rollout: ScoredRollout, _: None) -> SlotLoss | None:
     return SlotLoss(posterior_error + (rollout.prior.mean - outcome) ** 2, cost=posterior_error.item())
 
 
-OBJECTIVES = {"brier_loss": SlotObjective(brier_loss)}
+OBJECTIVES = {"brier_loss": SlotObjective(brier_loss, needs_outcome=True)}

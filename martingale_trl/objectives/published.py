@@ -56,6 +56,6 @@ def _missing_for_brier(record: Record, settings: RewardSettings) -> str | None:
 
 OBJECTIVES = {
     "martingale": Objective(martingale_terms),
-    "brier": Objective(brier_terms, _missing_for_brier),
-    "combined": Objective(combined_terms, _missing_for_brier),
+    "brier": Objective(brier_terms, _missing_for_brier, needs_outcome=True),
+    "combined": Objective(combined_terms, _missing_for_brier, needs_outcome=True),
 }

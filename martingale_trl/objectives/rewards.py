@@ -65,6 +65,7 @@ class Objective:
     """What a readable row lacks, as a drop cause."""
     reweights: bool = False
     """The advantages are weights minus 1, and the loss comes to rest at the reweighted policy."""
+    needs_outcome: bool = False
 
 
 @cache

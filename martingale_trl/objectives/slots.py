@@ -42,14 +42,6 @@ class BeliefDistribution:
         in_tenth = self.logps_K.masked_fill(tenths_K != grid[:, None], -1e30)
         return -(weights * in_tenth.logsumexp(-1)).sum()
 
-    def pull_loss(self, target: Tensor | float) -> Tensor:
-        """It trades the tenth below the mean for the one above, in proportion to target - mean.
-
-        Unlike a loss on the mean, it has a gradient even where the slot sits on one token.
-        """
-        mean = self.mean.detach()
-        return (target - mean).detach() * (self.twohot_loss(mean + 0.1) - self.twohot_loss(mean - 0.1))
-
 
 @dataclass(frozen=True)
 class ScoredTurn:
@@ -86,6 +78,7 @@ class SlotObjective:
     """The branch that it needs sampled. None takes whichever the other objectives need."""
     fit: Callable[[Sequence[Record]], Any] = lambda earlier: None
     """On the `own` rollouts of earlier steps. It is given none until a whole window has been sampled."""
+    needs_outcome: bool = False
 
 
 def k3(log_ratio: Tensor) -> Tensor:

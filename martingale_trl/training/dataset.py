@@ -10,7 +10,7 @@ from datasets import IterableDataset
 
 from martingale_trl.data.record_files import records_from_rows
 from martingale_trl.data.records import Record, describe_drops
-from martingale_trl.errors import MartingaleError
+from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.objectives.rewards import Advantages, compute_advantages, missing_input
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
 from martingale_trl.training.tokenization import UNLIKE_TEMPLATE, RecordTokenizer, TokenizedRecord
@@ -73,10 +73,8 @@ def prepare_dataset(
     left_out = " ".join(_left_out(drops, others))
     if len(rows) < 2:
         raise MartingaleError(f"{name} has {len(rows)} usable rows, and a baseline needs 2. {left_out}")
-    try:
+    with naming(name):
         advantages = compute_advantages([row.record for row in rows], settings)
-    except MartingaleError as error:
-        raise MartingaleError(f"{name}: {error}") from None
     if not advantages.values.any() and not loss_settings(args).reweights:
         raise MartingaleError(
             f"{name}: every advantage is zero, since all {len(rows)} rows have the same {args.reward_mode} "

@@ -28,6 +28,7 @@ from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.elicitation.turns import DIGITS
 from martingale_trl.errors import MartingaleError, refuse_newer_format
+from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.stats.score import score_quietly
 from martingale_trl.training import checkpoints, models, refusals, sharding
 from martingale_trl.training.config import check_config
@@ -38,6 +39,7 @@ from martingale_trl.training.online_config import (
     OnlineMartingaleConfig,
     built,
     objective_weights,
+    sampled_branches,
     sampler_settings,
 )
 from martingale_trl.training.online_loss import PolicyOutputs, question_losses
@@ -48,7 +50,6 @@ from martingale_trl.training.trainer import PolicyTrainer
 logger = logging.getLogger(__name__)
 
 _STATE_FILE, _STATE_VERSION = "online_state.json", 1
-_NEED_OUTCOMES = {"brier", "brier_loss", "combined"}
 
 
 class OnlineMartingaleTrainer(PolicyTrainer):
@@ -144,11 +145,12 @@ class OnlineMartingaleTrainer(PolicyTrainer):
                 "the objectives decide the branches. Take branches out of readout_settings."
             )
         lacking = sum(question.outcome is None for question in self._questions)
-        if lacking == len(self._questions) and weights.keys() <= _NEED_OUTCOMES:
+        needy = [name for name in weights if all_objectives()[name].needs_outcome]
+        if lacking == len(self._questions) and len(needy) == len(weights):
             raise MartingaleError(f"{min(weights)} needs outcomes, and no training question has one.")
-        if lacking and self.args.should_log and (partial := weights.keys() & _NEED_OUTCOMES):
+        if lacking and self.args.should_log and needy:
             total = len(self._questions)
-            logger.warning(f"{lacking} of {total} questions have no outcome, so {min(partial)} skips them.")
+            logger.warning(f"{lacking} of {total} questions have no outcome, so {needy[0]} skips them.")
 
     # The schedule: an epoch is cut into sampling passes, and each of those into optimiser steps.
 
@@ -197,7 +199,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         seed = int(np.random.default_rng([args.seed, epoch, sampling]).integers(2**31))
         try:
             settings = replace(self._sampling, seed=seed)
-            records = self._rollout.run(asked, settings, args.num_generations, self._buffer.branches)
+            records = self._rollout.run(asked, settings, args.num_generations, sampled_branches(args))
             drops = self._buffer.fill(records, seed)
             if args.use_vllm:
                 self._require_own_prompts(records)

@@ -69,7 +69,7 @@ class OnlineMartingaleConfig(MartingaleConfig):
 
     # Inherited settings with another default or meaning
     per_device_train_batch_size: int = setting(4, "Questions in one forward pass, with all their rollouts.")
-    learning_rate: float = setting(2e-4, "The peak learning rate. It suits LoRA.")
+    learning_rate: float = setting(1.5e-4, "The peak learning rate. It suits LoRA.")
     lr_scheduler_type: str = setting("linear", "The learning-rate schedule.")
     num_train_epochs: float = setting(1.0, "Passes over the questions.")
     activation_checkpointing: bool = setting(None, "Recompute activations. By default on a GPU.")
@@ -106,10 +106,6 @@ class OnlineMartingaleConfig(MartingaleConfig):
             is_json = isinstance(value, str) and value.startswith("{")
             self._require(name, value is None or isinstance(value, dict) or is_json, "a dict")
         if isinstance(self.objectives, dict):
-            if unknown := sorted(self.objectives.keys() - all_objectives().keys()):
-                raise MartingaleError(
-                    f"there is no objective {unknown[0]!r}: choose from {', '.join(all_objectives())}"
-                )
             weights = self.objectives.values()
             are_sound = all(isinstance(w, int | float) and 0 <= w < math.inf for w in weights)
             self._require("objectives", are_sound and any(weights), "weights of 0 or more, not all 0")
@@ -119,7 +115,17 @@ class OnlineMartingaleConfig(MartingaleConfig):
 
 def objective_weights(args: OnlineMartingaleConfig) -> dict[str, float]:
     given = args.objectives if isinstance(args.objectives, dict) else DEFAULT_OBJECTIVES
+    if unknown := given.keys() - all_objectives().keys():
+        raise MartingaleError(
+            f"there is no objective {min(unknown)!r}: choose from {', '.join(all_objectives())}"
+        )
     return {name: weight for name, weight in sorted(given.items()) if weight}
+
+
+def sampled_branches(args: OnlineMartingaleConfig) -> tuple[str, ...]:
+    """Those that the objectives need. A reward needs `own`."""
+    needed = {getattr(all_objectives()[name], "branch", "own") for name in objective_weights(args)}
+    return tuple(sorted(filter(None, needed))) or ("own",)
 
 
 def sampler_settings(args: OnlineMartingaleConfig, tokenizer: Any = None) -> dict[str, Any]:

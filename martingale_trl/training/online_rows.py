@@ -68,11 +68,6 @@ class RolloutBuffer:
         self._questions: list[QuestionRows] = []
         self._fits: dict[str, Any] = {}
 
-    @property
-    def branches(self) -> tuple[str, ...]:
-        needed = {each.branch for each in self.slot_objectives.values() if each.branch}
-        return tuple(needed | {"own"} if self.rewards or not needed else needed)
-
     def fill(self, records: Sequence[Record], seed: int) -> Counter[str]:
         """Take a new sampling pass. Returns the causes for which rollouts were dropped."""
         if self._args.shuffle_rewards:

@@ -15,11 +15,9 @@ from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import Strategy
 from martingale_trl.hub_errors import loading
-from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.training.config import MartingaleConfig
 from martingale_trl.training.models import base_of, saved_adapter, warn_of_unmatched_targets
-from martingale_trl.training.online_config import OnlineMartingaleConfig, sampler_settings
-from martingale_trl.training.online_rows import RolloutBuffer
+from martingale_trl.training.online_config import OnlineMartingaleConfig, sampled_branches, sampler_settings
 from martingale_trl.training.recipe import blaming, recipe_settings
 
 _GIB = 2**30
@@ -241,11 +239,7 @@ def plan_memory(
 
 def turns_per_generation(args: Any) -> tuple[int, int]:
     """Those that the online trainer samples, and those that it trains on. A hidden one is also spliced."""
-    if isinstance(args.objectives, dict) and (unknown := args.objectives.keys() - all_objectives().keys()):
-        raise MartingaleError(
-            f"there is no objective {min(unknown)!r}: choose from {', '.join(all_objectives())}"
-        )
-    branches = RolloutBuffer(args, None).branches  # type: ignore[arg-type]
+    branches = sampled_branches(args)
     return len(branches), len(branches) + ("hidden" in branches)
 
 

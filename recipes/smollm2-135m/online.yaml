@@ -13,6 +13,9 @@ max_steps: 64
 per_device_train_batch_size: 4
 steps_per_generation: 8
 max_completion_length: 16
+# A model this small gives P(no) as it gives P(yes), so the two orders would teach it 0.5. Measure it with
+# --no_swap_options too, and leave this line out for a model that can tell them apart.
+readout_settings: {swap_options: false}
 
 logging_steps: 8
 save_steps: 16

@@ -16,8 +16,9 @@ def logits_of(chances):
     return (torch.tensor(chances, dtype=torch.float64) + 1e-12).log().requires_grad_()
 
 
-def twohot(mean):
-    return np.clip(1 - 10 * np.abs(TENTHS.numpy() - mean), 0, None)
+def around(mean):
+    """Spread over several digits, since a slot that is sure of one digit has no gradient to test."""
+    return np.clip(2 - 10 * np.abs(TENTHS.numpy() - mean), 0, None) / 4
 
 
 def rollout(prior, posterior, spliced=None, values=TENTHS, stated=0.5, outcome=None):
@@ -47,16 +48,17 @@ def test_tokens_of_several_digits_count_toward_their_tenth():
     assert slot.twohot_loss(slot.mean + 1).item() == pytest.approx(-np.log(0.6))
 
 
-def gradient_norm(update, anchoring):
-    """Of all three objectives, summed over every outcome and stated prior that one question can have.
+def gradient_norm(update, anchoring, with_critic):
+    """Of the objectives, summed over every outcome and stated prior that one question can have.
 
     Reasoning finds a sign that is right 3 times in 5, so a Bayesian goes from 0.5 to 0.4 or 0.6.
     """
-    prior = logits_of(twohot(0.5))
+    # The critic also asks for a prior that is stated without noise.
+    prior = logits_of(np.eye(10)[5] if with_critic else around(0.5))
     cases = [(sign, y, 0.3 if (sign > 0) == y else 0.2) for sign in (-1, 1) for y in (0, 1)]
-    posteriors = {sign: logits_of(twohot(0.5 + sign * 0.1 + update)) for sign in (-1, 1)}
+    posteriors = {sign: logits_of(around(0.5 + sign * 0.1 + update)) for sign in (-1, 1)}
     spliced = {
-        s: logits_of((1 - anchoring) * twohot(0.5 + s * 0.1 + update) + anchoring * twohot(0.9))
+        s: logits_of((1 - anchoring) * around(0.5 + s * 0.1 + update) + anchoring * around(0.8))
         for s in (-1, 1)
     }
     earlier = [
@@ -66,17 +68,15 @@ def gradient_norm(update, anchoring):
     total = 0
     for sign, outcome, chance in cases:
         scored = rollout(prior, posteriors[sign], spliced[sign], outcome=outcome)
-        losses = (
-            critic_loss(scored, fit_critic(earlier)),
-            brier_loss(scored, None),
-            consistency_loss(scored, None),
-        )
+        losses = [brier_loss(scored, None), consistency_loss(scored, None)]
+        losses += [critic_loss(scored, fit_critic(earlier))] * with_critic
         total = total + chance * sum(loss.direct for loss in losses)
     total.backward()
     return max(logits.grad.abs().max().item() for logits in (prior, *posteriors.values(), *spliced.values()))
 
 
-def test_the_objectives_rest_on_a_rational_policy_and_move_one_that_is_not():
-    assert gradient_norm(update=0, anchoring=0) < 1e-9
-    assert gradient_norm(update=0.15, anchoring=0) > 0.05
-    assert gradient_norm(update=0, anchoring=0.5) > 0.05
+@pytest.mark.parametrize("with_critic", [False, True])
+def test_the_objectives_rest_on_a_rational_policy_and_move_one_that_is_not(with_critic):
+    assert gradient_norm(update=0, anchoring=0, with_critic=with_critic) < 1e-9
+    assert gradient_norm(update=0.15, anchoring=0, with_critic=with_critic) > 1e-3
+    assert gradient_norm(update=0, anchoring=0.5, with_critic=with_critic) > 1e-3

@@ -13,8 +13,12 @@ from peft import AutoPeftModelForCausalLM
 from transformers import TrainerCallback
 
 from martingale_trl import MartingaleError, MartingaleTrainer, OnlineMartingaleConfig, measure
+from martingale_trl.objectives.brier_loss import brier_loss
+from martingale_trl.objectives.rewards import all_objectives
+from martingale_trl.objectives.slots import SlotObjective
 from martingale_trl.training.online_config import sampler_settings
 from tests.backends.fake_server import Reply, completion
+from tests.runs.offline_wandb import history, offline_wandb
 from tests.tiny import tiny_tokenizer
 from tests.training.forecaster import forecaster, logged
 from tests.training.guided_model import (
@@ -213,6 +217,31 @@ def test_evaluation_measures_held_out_questions(tmp_path):
     how = {"max_new_tokens": 4, "top_p": 1, "seed": trainer.args.seed, **PROMPT}
     score = measure(trainer.model, QUESTIONS[:4], tokenizer=trainer.processing_class, **how).score
     assert logged(trainer.state.log_history, "eval_days_anchoring") == {1: pytest.approx(score.anchoring)}
+
+
+@pytest.mark.slow
+def test_wandb_gets_what_the_trainer_logs(tmp_path, monkeypatch):
+    with offline_wandb(monkeypatch, tmp_path):
+        trainer = trained(tmp_path / "out", report_to="wandb")
+    [run] = tmp_path.glob("wandb/offline-run-*")
+    for name in ("consistency", "prior_sd", "rollouts"):
+        sent = [row[f"train/{name}"] for row in history(run) if f"train/{name}" in row]
+        assert sent == list(logged(trainer.state.log_history, name).values()) != []
+
+
+def test_shuffled_targets_deal_the_outcomes_out_again(tmp_path, monkeypatch):
+    seen = {}
+
+    def spy(rollout, _):
+        seen[rollout.record.question_id] = rollout.record.outcome
+        return brier_loss(rollout, None)
+
+    monkeypatch.setitem(all_objectives(), "brier_loss", SlotObjective(spy))
+    questions = [question | {"outcome": n % 2} for n, question in enumerate(QUESTIONS[:4])]
+    settings = {"objectives": {"brier_loss": 1}, "readout_settings": {"swap_options": False}}
+    trained(tmp_path, questions, shuffle_rewards=True, **settings)
+    assert sorted(seen.values()) == [0, 0, 1, 1]
+    assert seen != {question["id"]: question["outcome"] for question in questions}
 
 
 def test_shuffled_targets_train_something_else(tmp_path):

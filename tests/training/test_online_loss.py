@@ -80,10 +80,7 @@ def naive_question_loss(model, records, weights, beta, critic, advantage):
             x = first.logps[first.reasoning] - turn.logps[turn.reasoning].detach()
             kl = (turn.importance[turn.reasoning] * (x.exp() - 1 - x)).sum() / max(len(x), 1)
             kl += torch.nn.functional.kl_div(first.slots[-1], turn.slots[-1].detach().exp(), reduction="sum")
-            below, at, above = (
-                twohot_loss(first.slots[0], mu.item() - after_prior + x) for x in (-0.1, 0, 0.1)
-            )
-            terms["consistency"].append(kl + at + 2.5 * (q - mu).item() * (above - below))
+            terms["consistency"].append(kl + (mu - q.item()) ** 2)
         with model.disable_adapter(), torch.no_grad():
             reference = NaiveTurn(model, record).logps
         x = (reference - turn.logps)[turn.sampled]
