@@ -31,16 +31,19 @@ def adapter_version(folder: str) -> str:
     return fingerprint([os.path.abspath(folder), source_fingerprint(folder)])[:16]
 
 
-def base_of_adapter(folder: str) -> str | None:
-    """The model that an adapter was trained on, or None where `folder` holds no adapter alone."""
-    if (Path(folder) / "adapter_config.json").exists() and not (Path(folder) / "config.json").exists():
-        return str(read_adapter_config(folder).get("base_model_name_or_path"))
-    return None
+def adapter_base(adapter: str) -> str:
+    """The name or place that its base model had when the adapter was saved."""
+    return str(read_adapter_config(adapter).get("base_model_name_or_path"))
+
+
+def holds_adapter_alone(folder: str) -> bool:
+    return (Path(folder) / "adapter_config.json").exists() and not (Path(folder) / "config.json").exists()
 
 
 def refuse_adapter_as_model(model: str) -> None:
     """Loaders differ on an adapter's folder given as a model, so the two are always named apart."""
-    if base := base_of_adapter(model):
+    if holds_adapter_alone(model):
+        base = adapter_base(model)
         raise MartingaleError(
             f"{model} holds an adapter, not a model. Give it as the adapter, and {base} as the model."
         )

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.backends.adapters import base_of_adapter
+from martingale_trl.backends.adapters import adapter_base, holds_adapter_alone
 from martingale_trl.backends.backend import Backend, SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.builtin import builtin_questions
@@ -113,8 +113,8 @@ def _backend(model: Any, settings: dict[str, Any], tokenizer: Any = None) -> Bac
         return model
     if isinstance(model, str | os.PathLike):
         model = os.path.expanduser(model)
-        if not settings.get("adapter") and (base := base_of_adapter(model)):
-            model, settings = base, settings | {"adapter": model}
+        if not settings.get("adapter") and holds_adapter_alone(model):
+            model, settings = adapter_base(model), settings | {"adapter": model}
     elif not hasattr(model, "generation_config"):
         raise MartingaleError(
             f"the model is a {type(model).__name__}: give a name, a folder or a causal language model"

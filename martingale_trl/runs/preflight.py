@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.backends.adapters import refuse_adapter_as_model, refuse_embedding_lora
+from martingale_trl.backends.adapters import adapter_base, refuse_adapter_as_model, refuse_embedding_lora
 from martingale_trl.backends.backend import check_backend
 from martingale_trl.data.fingerprints import source_fingerprint
 from martingale_trl.data.record_files import read_records
@@ -27,7 +27,7 @@ from martingale_trl.runs.launch import Launch
 from martingale_trl.runs.run_config import RunConfig, rows_per_step, with_defaults
 from martingale_trl.runs.sampling_job import load_backend
 from martingale_trl.runs.split import Split, draw_questions, refuse_held_out_rollouts, split_questions
-from martingale_trl.runs.stages import adapter_base, has_stage_with, weight_hashes
+from martingale_trl.runs.stages import has_stage_with, weight_hashes
 from martingale_trl.stats.resampling import MIN_QUESTIONS
 
 logger = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from martingale_trl.backends.adapters import adapter_base
 from martingale_trl.data.config_file import read_yaml
 from martingale_trl.data.fingerprints import source_fingerprint
 from martingale_trl.data.record_files import read_records
@@ -28,7 +29,7 @@ from martingale_trl.runs.selection import (
     run_alarms,
 )
 from martingale_trl.runs.split import draw_questions
-from martingale_trl.runs.stages import adapter_base, file_hash, recordable, stage_facts
+from martingale_trl.runs.stages import file_hash, recordable, stage_facts
 from martingale_trl.runs.tracking import Tracker
 from martingale_trl.stats.capabilities import capability_changes
 from martingale_trl.stats.compare import Comparison, compare_records

@@ -21,7 +21,6 @@ from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.backends.adapters import read_adapter_config
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.backends.vllm_backend import CAPACITY_ARGS
 from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
@@ -213,11 +212,6 @@ def readout_inputs(readout: str, settings: ReadoutSettings, judge: BackendConfig
 
 def weight_hashes(model: str, adapter: str | None) -> dict[str, str | None]:
     return {"model": source_fingerprint(model), "adapter": adapter and source_fingerprint(adapter)}
-
-
-def adapter_base(adapter: str) -> str:
-    """The name or place that its base model had when the adapter was saved."""
-    return str(read_adapter_config(adapter).get("base_model_name_or_path"))
 
 
 def _without_speed(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, TrainerState
 from trl import get_peft_config
 
-from martingale_trl.backends.adapters import read_adapter_config
+from martingale_trl.backends.adapters import adapter_base, read_adapter_config
 from martingale_trl.data.config_file import build_config, unknown_setting
 from martingale_trl.data.record_files import read_records
 from martingale_trl.errors import MartingaleError
@@ -32,7 +32,6 @@ from martingale_trl.objectives.rewards import RewardSettings
 from martingale_trl.runs.children import highest_peaks, process_usage
 from martingale_trl.runs.folder import TrainingFolder, read_json, write_json
 from martingale_trl.runs.run_config import SamplerCheck, TrainingJob
-from martingale_trl.runs.stages import adapter_base
 from martingale_trl.training.batches import Schedule
 from martingale_trl.training.checkpoints import last_complete_checkpoint
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings

@@ -24,6 +24,7 @@ def offline_wandb(monkeypatch, folder):
         "X_DISABLE_MACHINE_INFO": "true",
         "X_SAVE_REQUIREMENTS": "false",
         "X_STATS_COREWEAVE_METADATA_BASE_URL": nowhere,
+        "CONSOLE": "off",
         "DISABLE_GIT": "true",
         **dict.fromkeys(("DIR", "DATA_DIR", "CACHE_DIR", "CONFIG_DIR", "ARTIFACT_DIR"), str(folder)),
     }.items():

@@ -15,6 +15,7 @@ from martingale_trl.stats.score import score_records
 from tests.beliefs import simulated_run
 from tests.runs.fake_hub import TOKEN, Repo, serving_hub
 from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer
+from tests.training.guided_model import online_trainer, save_numerate_model
 from tests.training.helpers import lora, make_trainer
 
 BEFORE, AFTER = simulated_run(0.5, seed=0, questions=60), simulated_run(0.1, seed=1, questions=60)
@@ -211,6 +212,18 @@ def test_the_trainers_own_push_sends_the_trained_weights(hub, trained, tmp_path,
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), copy)
     torch.testing.assert_close(loaded(TOKENS).logits, trainer.model.eval()(TOKENS).logits)
     assert "martingale" in ModelCard.load(copy / "README.md").data.tags
+
+
+def test_the_online_trainer_pushes_its_weights_and_no_question(hub, tmp_path):
+    base = save_numerate_model(tmp_path / "base")
+    settings = {"push_to_hub": True, "hub_model_id": "me/own", "save_strategy": "epoch"}
+    trainer = online_trainer(tmp_path / "out", model=base, hub_strategy="checkpoint", **settings)
+    trainer.train()
+    trainer.push_to_hub()
+    copy = hub.download("me/own", tmp_path / "copy")
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), copy)
+    torch.testing.assert_close(loaded(TOKENS).logits, trainer.model.eval()(TOKENS).logits)
+    assert not any(b"Day 1" in path.read_bytes() for path in copy.rglob("*") if path.is_file())
 
 
 def test_the_trainers_own_push_sends_no_rollouts_and_no_token(hub, tmp_path):
