@@ -35,12 +35,8 @@ def test_the_notebook_measures_trains_and_compares(tmp_path, monkeypatch):
     settings, *rest = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     monkeypatch.chdir(tmp_path)
     exec(settings, names := {})
-    names |= {
-        "MODEL": save_numerate_model(tmp_path / "model"),
-        "QUESTIONS": 12,
-        "REASONING_TOKENS": 2,
-        "STEPS": 2,
-    }
+    names |= {"MODEL": save_numerate_model(tmp_path / "model"), "REASONING_TOKENS": 2, "STEPS": 2}
+    names["SETTINGS"] |= {"max_questions": 12, "max_new_tokens": 2}
     for cell in rest:
         exec(cell, names)
     assert names["after"].score.anchoring != names["before"].score.anchoring

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="train away an untouched model's own anchoring, and plant no bias",
     )
-    parser.add_argument("--questions", metavar="FILE", help="your questions, in place of generated ones")
+    parser.add_argument("--questions", metavar="FILE", help="your questions, in place of the demo's own")
     parser.add_argument(
         "--output_dir",
         metavar="FOLDER",

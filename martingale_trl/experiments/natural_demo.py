@@ -17,6 +17,9 @@ from martingale_trl.runs.stages import rows_hash, run_stage
 
 logger = logging.getLogger(__name__)
 
+# A model this small gives P(no) as it gives P(yes), so asking for both would teach it 0.5.
+_ONE_ORDER: dict[str, Any] = {"swap_options": False}
+
 
 @dataclass(frozen=True)
 class NaturalDemoSettings:
@@ -24,7 +27,7 @@ class NaturalDemoSettings:
     seed: int = 0
     training_questions: int = 192
     test_questions: int = 64
-    reasoning_tokens: int = 24
+    reasoning_tokens: int = 16
 
 
 def run_natural_demo(
@@ -36,14 +39,17 @@ def run_natural_demo(
 ) -> tuple[PrintableComparison, Path]:
     """The comparison and its page. `parts` replaces the built-in questions. Run again, it resumes."""
     use_one_gpu()
-    parts = parts or {name: builtin_questions(name) for name in ("train", "test")}
+    parts = parts or {
+        "train": _half_and_half("train", settings.training_questions),
+        "test": _half_and_half("test", settings.test_questions),
+    }
     training, test = parts["train"][: settings.training_questions], parts["test"][: settings.test_questions]
     inputs = {"demo": settings, "train questions": rows_hash(training), "test questions": rows_hash(test)}
 
     def measured(name: str, adapter: Path | None = None) -> Path:
         def work(draft: Path) -> None:
             logger.info(f"Measuring the model {name} training, on {len(test)} held-out questions")
-            how: dict[str, Any] = {"max_new_tokens": settings.reasoning_tokens, "seed": settings.seed}
+            how = dict(_ONE_ORDER, max_new_tokens=settings.reasoning_tokens, seed=settings.seed)
             measure(settings.model, test, adapter=adapter and str(adapter), output_dir=draft, **how)
 
         return run_stage(folder.stage(name), inputs, work, redo=redo)
@@ -60,6 +66,13 @@ def run_natural_demo(
         return compare(*runs), report(*runs, path=folder.path / PAGE).page
 
 
+def _half_and_half(split: str, count: int) -> list[Question]:
+    """This model can use a base rate. On facts alone, which it lacks, its honest answer is always 0.5."""
+    return (
+        builtin_questions(f"evidence_{split}")[: count // 2] + builtin_questions(split)[: count - count // 2]
+    )
+
+
 def _train(settings: NaturalDemoSettings, questions: list[Question], output_dir: Path) -> None:
     from peft import LoraConfig
 
@@ -72,7 +85,9 @@ def _train(settings: NaturalDemoSettings, questions: list[Question], output_dir:
     args = OnlineMartingaleConfig(
         str(output_dir),
         seed=settings.seed,
+        learning_rate=3e-4,
         max_completion_length=settings.reasoning_tokens,
+        readout_settings=_ONE_ORDER,
         steps_per_generation=8,
         logging_steps=8,
         save_steps=8,
