@@ -19,17 +19,24 @@ from martingale_trl.cli.main import COMMANDS, build_parser
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.elicitation import prompts
 from martingale_trl.elicitation.readouts import guided, judge, judge_paper, probe
+from martingale_trl.evals.perplexity import perplexity
 from martingale_trl.experiments.plant.config import SYCOPHANTIC, DistillConfig
 from martingale_trl.experiments.plant.templated import BIASES
 from martingale_trl.experiments.simulate import prompts as study_prompts
 from martingale_trl.experiments.simulate.beliefs import READOUTS
 from martingale_trl.experiments.simulate.config import HumanConfig, InstructorConfig, StudyConfig
+from martingale_trl.objectives.rewards import all_objectives
+from martingale_trl.reporting.measurement import Measurement, PrintableComparison
+from martingale_trl.reporting.pages import Report
 from martingale_trl.runs.curriculum import UNFILTERED
 from martingale_trl.runs.difficulty import BUCKETS
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.sweep import SweepSettings
+from martingale_trl.stats.capabilities import CapabilityChange, capability_change
+from martingale_trl.stats.compare import Comparison
 from martingale_trl.stats.metric import MartingaleScore
 from martingale_trl.stats.score import Score
+from martingale_trl.training.online_config import DEFAULT_OBJECTIVES
 from martingale_trl.training.recipe import DataArguments, ModelArguments
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
@@ -60,6 +67,10 @@ def promised():
 
 def offered():
     facts = {*_python(), *_flags(), *_prompts(), *_fields("result Score", Score, with_defaults=False)}
+    for result in (Comparison, CapabilityChange):
+        facts |= {f"result {result.__name__} {each.name}" for each in fields(result)}
+    facts |= {f"online objective {name}" for name in all_objectives()}
+    facts.add(f"online objectives default to {DEFAULT_OBJECTIVES}")
     for command, schema in _FILES.items():
         facts |= {*_fields(f"yaml {command}", schema)}
     for name, choices in _CHOICES.items():
@@ -74,9 +85,9 @@ def offered():
 
 def _python():
     named = {name: getattr(martingale_trl, name) for name in martingale_trl.__all__}
-    for name, value in (
-        named | {"train.main": train.main, "metric.add_batch": MartingaleScore.add_batch}
-    ).items():
+    named |= {"train.main": train.main, "metric.add_batch": MartingaleScore.add_batch}
+    named |= {f"{each.__module__}.{each.__name__}": each for each in (perplexity, capability_change)}
+    for name, value in named.items():
         yield f"python {name}"
         if value in _CONFIGS:
             yield from _own_fields(f"python {name}", value)
@@ -85,6 +96,8 @@ def _python():
         if inspect.isclass(value):
             yield from _members(f"python {name}", value)
     yield from _members("result Score", Score)
+    for result in (Measurement, PrintableComparison, Report):
+        yield from (f"result {result.__name__}.{name}" for name in vars(result) if not name.startswith("_"))
 
 
 def _members(place, kind):

@@ -115,11 +115,28 @@ def printed_by(command):
     return json.loads(output.getvalue()[output.getvalue().rfind("\n{") + 1 :])
 
 
-def _fill_this_folder():
+def cache_model(save):
     torch.manual_seed(0)
-    save_forecaster(_SNAPSHOT, shrugs=0.05)
+    save(_SNAPSHOT)
     (_SNAPSHOT.parents[1] / "refs").mkdir()
     (_SNAPSHOT.parents[1] / "refs/main").write_text(_SNAPSHOT.name)
+
+
+def keep(archives, fill_this_folder, working_in=working_in):
+    if (archive := archives / f"{__version__}.zip").exists():
+        sys.exit(f"{archive} is already kept. Raise the version first.")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    with TemporaryDirectory() as scratch, working_in(scratch):
+        fill_this_folder()
+        archives.mkdir(exist_ok=True)
+        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=9) as kept:
+            for path in sorted(Path().rglob("*")):
+                if path.is_file() and path.suffix not in (".png", ".html"):  # Large, and made on demand.
+                    kept.write(path)
+
+
+def _fill_this_folder():
+    cache_model(lambda folder: save_forecaster(folder, shrugs=0.05))
     write_questions("questions.jsonl", 60, name=lambda number: f"é:{number}")
     for name, values in _FILES.items():
         Path(f"{name}.yaml").write_text(yaml.safe_dump(values | {"output_dir": name}, sort_keys=False))
@@ -136,13 +153,4 @@ def _fill_this_folder():
 
 
 if __name__ == "__main__":
-    if (archive := ARCHIVES / f"{__version__}.zip").exists():
-        sys.exit(f"{archive} is already kept. Raise the version first.")
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    with TemporaryDirectory() as scratch, working_in(scratch):
-        _fill_this_folder()
-        ARCHIVES.mkdir(exist_ok=True)
-        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=9) as kept:
-            for path in sorted(Path().rglob("*")):
-                if path.is_file():
-                    kept.write(path)
+    keep(ARCHIVES, _fill_this_folder)

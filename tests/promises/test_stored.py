@@ -52,8 +52,9 @@ def test_a_lost_key_or_a_changed_figure_is_noticed():
     ]
 
 
-def test_the_released_archive_is_still_here():
-    assert (ARCHIVES / "0.1.0.zip").is_file()
+def test_the_released_archives_are_still_here():
+    kept = {str(path.relative_to(ARCHIVES)) for path in ARCHIVES.rglob("*.zip")}
+    assert kept >= {"0.1.0.zip", "extras/0.1.0.zip", "0.2.0.zip", "guided/0.2.0.zip"}
 
 
 def test_every_command_prints_what_it_did_and_samples_and_trains_nothing(calls):

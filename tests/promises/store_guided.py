@@ -1,0 +1,72 @@
+"""`python -m tests.promises.store_guided` keeps a measurement, online training and the natural demo.
+
+Run it once for each release that changes one of their formats. Never make an archive again.
+"""
+
+import json
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import pytest
+import yaml
+
+from martingale_trl.cli import demo
+from tests.promises import store
+from tests.runs.tiny_run import write_questions
+from tests.training.guided_model import online_trainer, save_numerate_model
+
+GUIDED = store.ARCHIVES / "guided"
+_LORA = {"use_peft": True, "lora_r": 2, "lora_target_modules": "all-linear", "use_cpu": True}
+_RUN = store._COMMON | {
+    "output_dir": "run",
+    "readout": "guided",
+    "online": True,
+    "rounds": 1,
+    "select_by": "last",
+    "questions": {"file": "questions.jsonl", "test_share": 0.3, "validation_share": 0.4},
+    "evaluation": {"max_questions": 10},
+    "training": _LORA | {"learning_rate": 0.01},
+}
+_COMMANDS = [
+    f"measure {store.MODEL} --max_questions 12 --max_new_tokens 3 --output_dir measured "
+    '--backend_options {"dtype":"float32"}',
+    "run run.yaml",
+    "demo --natural --output_dir demo",
+    "score measured/records.jsonl",
+    "compare demo/before/records.jsonl demo/after/records.jsonl",
+]
+
+
+@contextmanager
+def working_in(folder):
+    """As `store.working_in`, with a tiny demo that is the same on every CPU."""
+    with store.working_in(folder) as calls, pytest.MonkeyPatch.context() as patch:
+        sizes = {"training_questions": 8, "test_questions": 12, "reasoning_tokens": 2}
+        patch.setattr(demo, "NaturalDemoSettings", partial(demo.NaturalDemoSettings, store.MODEL, **sizes))
+        patch.setattr("martingale_trl.hardware.cpu_has_bf16", lambda: False)
+        yield calls
+
+
+def trainer():
+    """Its checkpoints hold a window of rollouts, and Adam's state."""
+    objectives = {"consistency": 1, "critic": 1, "brier_loss": 1}
+    settings = {
+        "objectives": objectives,
+        "window_questions": 4,
+        "optim": "adamw_torch",
+        "learning_rate": 1e-3,
+    }
+    return online_trainer("online", model=store.MODEL, save_strategy="steps", save_steps=2, **settings)
+
+
+def _fill_this_folder():
+    store.cache_model(save_numerate_model)
+    write_questions("questions.jsonl", 40, name=lambda number: f"é:{number}")
+    Path("run.yaml").write_text(yaml.safe_dump(_RUN, sort_keys=False))
+    Path("printed.json").write_text(json.dumps({command: store.printed_by(command) for command in _COMMANDS}))
+    trainer().train()
+
+
+if __name__ == "__main__":
+    store.keep(GUIDED, _fill_this_folder, working_in)
