@@ -49,7 +49,8 @@ def run_natural_demo(
     def measured(name: str, adapter: Path | None = None) -> Path:
         def work(draft: Path) -> None:
             logger.info(f"Measuring the model {name} training, on {len(test)} held-out questions")
-            how = dict(_ONE_ORDER, max_new_tokens=settings.reasoning_tokens, seed=settings.seed)
+            how: dict[str, Any] = {"max_new_tokens": settings.reasoning_tokens, "seed": settings.seed}
+            how |= _ONE_ORDER
             measure(settings.model, test, adapter=adapter and str(adapter), output_dir=draft, **how)
 
         return run_stage(folder.stage(name), inputs, work, redo=redo)
