@@ -218,6 +218,18 @@ def protect_small_updates(model: Model, args: MartingaleConfig) -> None:
         )
 
 
+def keep_four_bit_differentiable(model: Model) -> None:
+    """On a CPU with bf16, bitsandbytes repacks a layer in eval mode for a kernel that has no gradient."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
+                raise MartingaleError(
+                    "this 4-bit model has run in eval mode on a CPU, after which bitsandbytes gives it wrong "
+                    "gradients. Load it again, and train that copy."
+                )
+            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
 def unmatched_targets(model: Model) -> list[str]:
     """PEFT passes over a misspelt module's name, so long as another matches."""
     if not isinstance(model, PeftModel):

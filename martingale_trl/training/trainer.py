@@ -69,6 +69,7 @@ class PolicyTrainer(BaseTrainer):
         sharding.keep_gradients_sharded(self)
 
         models.protect_small_updates(self.model, args)
+        models.keep_four_bit_differentiable(self.model)
         if args.should_log:
             models.warn_of_unmatched_targets(self.model)
         if loss_settings(args).disable_dropout:

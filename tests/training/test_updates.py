@@ -271,8 +271,25 @@ def test_bf16_keeps_trained_weights_in_fp32_and_stays_near_the_fp32_update(tmp_p
     assert make_trainer(tmp_path, model=base, bf16=True).model.dtype == torch.float32
 
 
-def test_qlora_matches_the_naive_loss_on_the_same_quantized_weights(tmp_path):
+@pytest.fixture
+def repacking_cpu(monkeypatch):
+    """On any CPU, bitsandbytes repacks 4-bit layers in eval mode as it does on one with bf16."""
     pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+
+
+def test_a_four_bit_model_that_was_repacked_for_inference_is_refused(tmp_path, repacking_cpu):
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    base = save_tiny_model(tmp_path / "base", hidden_size=64, head_dim=16, intermediate_size=128)
+    quantization = BitsAndBytesConfig(load_in_4bit=True)
+    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=quantization, device_map="cpu")
+    model.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(MartingaleError, match="Load it again"):
+        make_trainer(tmp_path, model=model, peft_config=lora())
+
+
+def test_qlora_matches_the_naive_loss_on_the_same_quantized_weights(tmp_path, repacking_cpu):
     from transformers import BitsAndBytesConfig
 
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
