@@ -10,14 +10,14 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from benchmarks.natural_study.cell import PROMPTED, UNTOUCHED, Cell, Result
+from benchmarks.natural_study.cell import MORE_EVIDENCE, PROMPTED, UNTOUCHED, Cell, Result
 from martingale_trl.hardware import keep_freed_memory, use_one_gpu
 
 LEARNING_RATES = (1.5e-4, 5e-4)
 TUNED = ("default", "brier", "published", "projection")
 SEEDS = {
     "135M": {"default": 3, "no-outcomes": 1, "brier": 1, "published": 1, "projection": 1, "shuffled": 1},
-    "360M": {"default": 2, "brier": 1, "published": 1, "projection": 1},
+    "360M": {"default": 2, "brier": 1, "published": 1, MORE_EVIDENCE: 1},
 }
 
 

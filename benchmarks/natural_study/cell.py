@@ -25,9 +25,10 @@ Result = dict[str, Any]
 
 RESULTS = Path(__file__).parent / "results"
 RECIPE = Path(__file__).parents[2] / "recipes/smollm2-135m/online.yaml"
-UNTOUCHED, PROMPTED = "untouched", "prompt"
+UNTOUCHED, PROMPTED, MORE_EVIDENCE = "untouched", "prompt", "more-evidence"
 ARMS: dict[str, dict[str, Any]] = {
     "default": {},
+    MORE_EVIDENCE: {},
     "no-outcomes": {"objectives": {"consistency": 1}},
     "shuffled": {"shuffle_rewards": True},
     "brier": {"objectives": {"brier_loss": 1}},
@@ -132,7 +133,8 @@ def _train(cell: Cell, output_dir: Path) -> Path:
     draws = random.Random(cell.seed)
     facts, evidence = builtin_questions("train"), builtin_questions("evidence_train")[:500]
     questions = output_dir.with_name("train.jsonl")
-    write_questions(questions, draws.sample(facts, 3 * quarter) + draws.sample(evidence, quarter))
+    n_evidence = len(evidence) if cell.arm == MORE_EVIDENCE else quarter
+    write_questions(questions, draws.sample(facts, 3 * quarter) + draws.sample(evidence, n_evidence))
     settings = settings | {"model_name_or_path": cell.model, "seed": cell.seed, "max_steps": -1}
     settings |= {"bf16": True, "use_cpu": not torch.cuda.is_available()}
     settings |= {"learning_rate": cell.learning_rate, "dataset_name": questions, "output_dir": output_dir}
