@@ -1,7 +1,7 @@
 """Which objective removes an untouched model's own anchoring: python -m benchmarks.natural_study DATA
 
 A cell whose file is in results/ is not run again. To run one, remove its file and the untouched model's,
-whose rollouts it is compared with.
+whose rollouts it is compared with. Adapters and rollouts in --output_dir are reused, so give an empty one.
 """
 
 import argparse
@@ -17,7 +17,7 @@ LEARNING_RATES = (1.5e-4, 5e-4)
 TUNED = ("default", "brier", "published", "projection")
 SEEDS = {
     "135M": {"default": 3, "no-outcomes": 1, "brier": 1, "published": 1, "projection": 1, "shuffled": 1},
-    "360M": {"default": 2, "brier": 1, "published": 1, MORE_EVIDENCE: 1},
+    "360M": {"default": 2, "brier": 1, "published": 1, "projection": 1, MORE_EVIDENCE: 1},
 }
 
 
@@ -66,6 +66,7 @@ _MAIN = {
     "Anchoring": _figure("anchoring", interval=True),
     "On hard questions": _figure("anchoring", "hard"),
     "Violation": _figure("violation"),
+    "Drift": _figure("drift"),
     "Slope": _figure("slope"),
     "Sd of mean prior": _figure("prior_mean_sd"),
     "Brier": _figure("brier_posterior_mean"),
