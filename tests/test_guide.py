@@ -25,12 +25,13 @@ def test_a_csv_becomes_an_adapter_a_report_and_a_latex_table(tmp_path, monkeypat
     monkeypatch.setattr("martingale_trl.elicitation.readouts.guided.BRIEF_TOKENS", 2)
     more = (f"Q{n}?,{('yes', 'no')[n % 2]},{('places', 'weather')[n % 3 == 0]}\n" for n in range(33))
     Path("questions.csv").write_text(table + "".join(more))
-    variables = {"texts": [f"Day {n} was wet and cold." for n in range(10)]}
+    Path("texts.txt").write_text("".join(f"Day {n} was wet and cold.\n" for n in range(10)))
+    variables = {}
     for language, block in snippets:
         if language == "python":
             exec(block, variables)
         elif block.startswith("martingale") and "vllm" not in block:
-            for line in block.splitlines():
+            for line in block.replace("\\\n", " ").splitlines():
                 command, _, file = line.partition(" > ")
                 capsys.readouterr()
                 main(shlex.split(command)[1:])
