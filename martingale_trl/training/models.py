@@ -227,7 +227,7 @@ def keep_four_bit_differentiable(model: Model) -> None:
                     "this 4-bit model has run in eval mode on a CPU, after which bitsandbytes gives it wrong "
                     "gradients. Load it again, and train that copy."
                 )
-            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+            layer.support_avx512bf16_for_cpu = False
 
 
 def unmatched_targets(model: Model) -> list[str]:
