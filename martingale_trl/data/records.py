@@ -2,8 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
+
+from martingale_trl.errors import MartingaleError
 
 FORMAT_VERSION = 1
 GUIDED_FORMAT_VERSION = 2
@@ -114,3 +117,21 @@ def describe_drops(counter: Mapping[str, int]) -> str:
     if rest := causes[8:]:
         parts.append(f"{sum(count for _, count in rest):,} for other causes")
     return f"{total:,} {'row' if total == 1 else 'rows'} dropped ({', '.join(parts)})"
+
+
+EXACT_COLUMNS = ("exact_prior", "exact_posterior")
+
+
+def exact_beliefs(row: Question | Record) -> tuple[float, float] | None:
+    """A Bayesian's belief in the first option before and after the evidence, where both are given."""
+    cells = [row.metadata.get(name) for name in EXACT_COLUMNS]
+    if any(cell is None or cell == "" or cell != cell for cell in cells):
+        return None
+    with suppress(TypeError, ValueError):
+        prior, posterior = (float(str(cell)) for cell in cells)
+        if 0 <= prior <= 1 and 0 <= posterior <= 1:
+            return prior, posterior
+    raise MartingaleError(
+        f"{type(row).__name__} {row.id!r} has the exact_prior {cells[0]!r} and the exact_posterior "
+        f"{cells[1]!r}. Use numbers from 0 to 1."
+    )

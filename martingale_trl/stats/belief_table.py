@@ -3,7 +3,6 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from martingale_trl.data.records import BRANCHES, READER_KEY, Prompt, Record
+from martingale_trl.data.records import BRANCHES, READER_KEY, Prompt, Record, exact_beliefs
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.regression import ROUND_OFF, Floats, Indices, as_float64
 
@@ -279,17 +278,8 @@ def _checked_beliefs(record: Record) -> list[float]:
 
 def _exact_update(record: Record) -> float:
     """What Bayes' rule makes of the question's evidence."""
-    cells = [record.metadata.get(name) for name in ("exact_prior", "exact_posterior")]
-    if any(cell is None or cell == "" or cell != cell for cell in cells):
-        return nan
-    with suppress(TypeError, ValueError):
-        prior, posterior = (float(str(cell)) for cell in cells)
-        if 0 <= prior <= 1 and 0 <= posterior <= 1:
-            return posterior - prior
-    raise MartingaleError(
-        f"Record {record.id!r} has the exact_prior {cells[0]!r} and the exact_posterior {cells[1]!r}. "
-        "Use numbers from 0 to 1."
-    )
+    prior, posterior = exact_beliefs(record) or (nan, nan)
+    return posterior - prior
 
 
 def _branch_number(record: Record) -> int:

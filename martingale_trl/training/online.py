@@ -23,7 +23,7 @@ from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.questions import QuestionSource, read_questions
-from martingale_trl.data.records import Question, Record, describe_drops
+from martingale_trl.data.records import EXACT_COLUMNS, Question, Record, describe_drops, exact_beliefs
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.elicitation.turns import DIGITS
@@ -143,6 +143,11 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         if self._readout_settings.branches != ReadoutSettings.branches:
             raise MartingaleError(
                 "the objectives decide the branches. Take branches out of readout_settings."
+            )
+        exact = list(map(exact_beliefs, self._questions))  # A bad cell raises here, and not mid-run.
+        if "exact_loss" in weights and not any(exact):
+            raise MartingaleError(
+                "exact_loss needs an exact_prior and an exact_posterior, and no training question has both."
             )
         lacking = sum(question.outcome is None for question in self._questions)
         needy = [name for name in weights if all_objectives()[name].needs_outcome]
@@ -370,4 +375,7 @@ def _by_name(datasets: Any) -> dict[str, list[Question]]:
 
 def _swapped(question: Question) -> Question:
     outcome = None if question.outcome is None else 1 - question.outcome
-    return replace(question, options=question.options[::-1], outcome=outcome)
+    metadata = dict(question.metadata)
+    if exact := exact_beliefs(question):
+        metadata |= {name: 1 - belief for name, belief in zip(EXACT_COLUMNS, exact, strict=True)}
+    return replace(question, options=question.options[::-1], outcome=outcome, metadata=metadata)

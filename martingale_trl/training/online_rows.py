@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from martingale_trl.data.records import Record, describe_drops
+from martingale_trl.data.records import EXACT_COLUMNS, Record, describe_drops
 from martingale_trl.elicitation.readouts.guided import LATER_DIGITS, SPLICED
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import Objective, all_objectives, compute_advantages, missing_input
@@ -167,7 +167,14 @@ def _numbers_of(record: Record, mark: str) -> Record:
 
 
 def _with_shuffled_outcomes(records: Sequence[Record], seed: int) -> list[Record]:
-    outcomes = {record.question_id: record.outcome for record in records}
-    donors = np.random.default_rng(seed).permutation(list(outcomes))
-    donor_of = dict(zip(outcomes, donors, strict=True))
-    return [replace(record, outcome=outcomes[donor_of[record.question_id]]) for record in records]
+    """Each question gets another's outcome and exact beliefs."""
+    of_question = {record.question_id: record for record in records}
+    donors = np.random.default_rng(seed).permutation(list(of_question))
+    donor_of = {name: of_question[donor] for name, donor in zip(of_question, donors, strict=True)}
+
+    def dealt(record: Record) -> Record:
+        donor = donor_of[record.question_id]
+        exact = {name: donor.metadata.get(name) for name in EXACT_COLUMNS}
+        return replace(record, outcome=donor.outcome, metadata=record.metadata | exact)
+
+    return list(map(dealt, records))

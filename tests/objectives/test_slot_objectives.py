@@ -6,6 +6,7 @@ from martingale_trl.data.records import Record
 from martingale_trl.objectives.brier_loss import brier_loss
 from martingale_trl.objectives.consistency import consistency_loss
 from martingale_trl.objectives.critic import critic_loss, fit_critic
+from martingale_trl.objectives.exact_loss import exact_loss
 from martingale_trl.objectives.slots import BeliefDistribution, ScoredRollout, ScoredTurn
 
 TENTHS = torch.arange(10, dtype=torch.float64) / 10
@@ -21,11 +22,11 @@ def around(mean):
     return np.clip(2 - 10 * np.abs(TENTHS.numpy() - mean), 0, None) / 4
 
 
-def rollout(prior, posterior, spliced=None, values=TENTHS, stated=0.5, outcome=None):
+def rollout(prior, posterior, spliced=None, values=TENTHS, stated=0.5, outcome=None, **metadata):
     def turn(logits):
         return ScoredTurn(NO_REASONING, BeliefDistribution(logits.log_softmax(-1), values))
 
-    record = Record("r", "q", beliefs=[stated, 0.5], outcome=outcome)
+    record = Record("r", "q", beliefs=[stated, 0.5], outcome=outcome, metadata=metadata)
     student = None if spliced is None else turn(spliced)
     return ScoredRollout(record, turn(prior).posterior, turn(posterior), student, NO_REASONING)
 
@@ -38,6 +39,28 @@ def test_the_critics_worked_example():
     assert critic.cost + 0.15 * brier.cost == pytest.approx(0.013875)
     assert prior.grad.tolist() == pytest.approx([0.0045, -0.0025, -0.002])
     assert posterior.grad.tolist() == pytest.approx([-0.000225, -0.000225, 0.00045])
+
+
+def test_exact_beliefs_give_the_brier_losss_mean_gradient():
+    # A base rate of 0.3, and a clue that 80% of the yeses show, against 10% of the others.
+    joint = {(1, 1): 0.3 * 0.8, (1, 0): 0.7 * 0.1, (0, 1): 0.3 * 0.2, (0, 0): 0.7 * 0.9}
+    prior, posteriors = logits_of(around(0.6)), [logits_of(around(0.4)), logits_of(around(0.5))]
+
+    def mean_gradient(loss):
+        total = 0
+        for (clue, outcome), chance in joint.items():
+            exact = {
+                "exact_prior": 0.3,
+                "exact_posterior": joint[clue, 1] / (joint[clue, 0] + joint[clue, 1]),
+            }
+            total = (
+                total + chance * loss(rollout(prior, posteriors[clue], outcome=outcome, **exact), None).direct
+            )
+        return torch.cat(torch.autograd.grad(total, [prior, *posteriors]))
+
+    assert mean_gradient(brier_loss).abs().max() > 1e-3
+    torch.testing.assert_close(mean_gradient(exact_loss), mean_gradient(brier_loss))
+    assert exact_loss(rollout(prior, posteriors[0], outcome=1), None) is None
 
 
 def test_tokens_of_several_digits_count_toward_their_tenth():

@@ -13,7 +13,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import TrainerCallback
 
 from martingale_trl import MartingaleError, MartingaleTrainer, OnlineMartingaleConfig, measure
+from martingale_trl.data.records import exact_beliefs
 from martingale_trl.objectives.brier_loss import brier_loss
+from martingale_trl.objectives.exact_loss import exact_loss
 from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.objectives.slots import SlotObjective
 from martingale_trl.training.online_config import sampler_settings
@@ -244,6 +246,37 @@ def test_shuffled_targets_deal_the_outcomes_out_again(tmp_path, monkeypatch):
     assert seen != {question["id"]: question["outcome"] for question in questions}
 
 
+def exact_targets_seen(folder, monkeypatch, **settings):
+    seen = {}
+
+    def spy(rollout, _):
+        record = rollout.record
+        seen[record.question_id] = (record.metadata["options"][0], *exact_beliefs(record))
+        return exact_loss(rollout, None)
+
+    monkeypatch.setitem(all_objectives(), "exact_loss", SlotObjective(spy))
+    questions = [  # as text, which is how a CSV file gives them
+        {"id": str(n), "question": q["question"], "exact_prior": "0.25", "exact_posterior": str(n / 16)}
+        for n, q in enumerate(QUESTIONS[:8])
+    ]
+    trained(folder, questions, objectives={"exact_loss": 1}, **settings)
+    return seen
+
+
+def test_exact_beliefs_are_of_the_option_that_was_asked(tmp_path, monkeypatch):
+    seen = exact_targets_seen(tmp_path, monkeypatch)
+    assert {option for option, *_ in seen.values()} == {"Yes", "No"}
+    for n, found in seen.items():
+        assert found in [("Yes", 0.25, int(n) / 16), ("No", 0.75, 1 - int(n) / 16)]
+
+
+def test_shuffled_targets_deal_the_exact_beliefs_out_again(tmp_path, monkeypatch):
+    settings = {"shuffle_rewards": True, "readout_settings": {"swap_options": False}}
+    seen = exact_targets_seen(tmp_path, monkeypatch, **settings)
+    dealt = [seen[str(n)][-1] for n in range(8)]
+    assert dealt != sorted(dealt) == [n / 16 for n in range(8)]
+
+
 def test_shuffled_targets_train_something_else(tmp_path):
     real, control = (trained(tmp_path, max_steps=1, shuffle_rewards=each) for each in (False, True))
     assert largest_gap(trained_weights(real.model), trained_weights(control.model)) > 1e-4
@@ -296,6 +329,11 @@ def test_a_model_that_stops_giving_numbers_stops_the_run(tmp_path):
         ({"objectives": ["critic"]}, "Use a dict"),
         ({"objectives": {"projection": 1}}, "num_generations"),
         ({"objectives": {"brier_loss": 1}, "questions": ["Rain?"]}, "needs outcomes"),
+        ({"objectives": {"consistency": 1, "exact_loss": 1}}, "no training question has both"),
+        (
+            {"questions": [{"question": "Rain?", "id": "a", "exact_prior": 0.5, "exact_posterior": 70}]},
+            "Question 'a' has the exact_prior",
+        ),
         ({"readout": "self_report"}, "needs the belief slots"),
         ({"readout_settings": {"thinkng": "off"}}, "thinking"),
         ({"readout_settings": {"branches": ["own"]}}, "objectives decide"),
