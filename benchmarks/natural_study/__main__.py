@@ -1,7 +1,7 @@
 """Which objective removes an untouched model's own anchoring: python -m benchmarks.natural_study DATA
 
-A cell whose file is in results/ is not run again. To run one, remove its file and the untouched model's,
-whose rollouts it is compared with. Adapters and rollouts in --output_dir are reused, so give an empty one.
+A cell whose file is in results/ is not run again. To run one, remove its file.
+Adapters and rollouts in --output_dir are reused, so give an empty one.
 """
 
 import argparse
@@ -10,14 +10,22 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from benchmarks.natural_study.cell import MORE_EVIDENCE, PROMPTED, UNTOUCHED, Cell, Result
+from benchmarks.natural_study.cell import EXACT, MORE_EVIDENCE, PROMPTED, UNTOUCHED, Cell, Result
 from martingale_trl.hardware import keep_freed_memory, use_one_gpu
 
 LEARNING_RATES = (1.5e-4, 5e-4)
 TUNED = ("default", "brier", "published", "projection")
 SEEDS = {
     "135M": {"default": 3, "no-outcomes": 1, "brier": 1, "published": 1, "projection": 1, "shuffled": 1},
-    "360M": {"default": 2, "brier": 1, "published": 1, "projection": 1, MORE_EVIDENCE: 1},
+    "360M": {
+        "default": 2,
+        "brier": 1,
+        "published": 1,
+        "projection": 1,
+        MORE_EVIDENCE: 1,
+        EXACT: 1,
+        "critic": 1,
+    },
 }
 
 

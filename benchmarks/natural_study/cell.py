@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from martingale_trl.data.questions import read_questions, write_questions
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Question
 from martingale_trl.evals.perplexity import perplexity
+from martingale_trl.hardware import fastest_dtype
 from martingale_trl.reporting.measurement import Measurement
 from martingale_trl.stats.capabilities import TaskScore, capability_change
 from martingale_trl.training.recipe import build_trainer, parse_recipe
@@ -25,10 +26,13 @@ Result = dict[str, Any]
 
 RESULTS = Path(__file__).parent / "results"
 RECIPE = Path(__file__).parents[2] / "recipes/smollm2-135m/online.yaml"
-UNTOUCHED, PROMPTED, MORE_EVIDENCE = "untouched", "prompt", "more-evidence"
+UNTOUCHED, PROMPTED, MORE_EVIDENCE, EXACT = "untouched", "prompt", "more-evidence", "exact"
 ARMS: dict[str, dict[str, Any]] = {
     "default": {},
     MORE_EVIDENCE: {},
+    EXACT: {"objectives": {"consistency": 1, "brier_loss": 10, "exact_loss": 10}},
+    # The critic was tuned in simulation beside a Brier weight of 0.15, and this keeps that ratio.
+    "critic": {"objectives": {"consistency": 1, "brier_loss": 10, "critic": 67}, "window_questions": 64},
     "no-outcomes": {"objectives": {"consistency": 1}},
     "shuffled": {"shuffle_rewards": True},
     "brier": {"objectives": {"brier_loss": 1}},
@@ -42,6 +46,7 @@ DO_NOT_ANCHOR = (
 REWORDED = (
     "{question}\n\nHow likely is {asked_option}? Guess at once, think it over, and then settle on a number."
 )
+MEASURED_WITH: dict[str, Any] = {"max_new_tokens": 16, "swap_options": False, "batch_size": 96}
 _BRANCHES = ("own", "forced")
 
 
@@ -88,19 +93,16 @@ class Cell:
 
 def _run(cell: Cell, work: Path, data: Path) -> Result:
     untouched = Cell(cell.size, UNTOUCHED, split=cell.split)
-    result: Result = {"cell": asdict(cell), "budget": asdict(BUDGETS[cell.size]), "scores": {}}
+    result: Result = {"cell": asdict(cell), "budget": asdict(BUDGETS[cell.size]), "dtype": fastest_dtype()}
     adapter = _train(cell, work / cell.name / "adapter") if cell.arm in ARMS else None
-    model = AutoModelForCausalLM.from_pretrained(cell.model, dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(cell.model, dtype=fastest_dtype())
     tokenizer = AutoTokenizer.from_pretrained(cell.model)
     if adapter:
         model = PeftModel.from_pretrained(model, adapter)
-    runs = {}
-    for name, (questions, settings) in _held_out(cell, data).items():
-        if not (path := work / cell.name / f"{name}.jsonl").exists():
-            settings |= {"system": DO_NOT_ANCHOR} if cell.arm == PROMPTED else {}
-            how = {"tokenizer": tokenizer, "max_new_tokens": 16, "swap_options": False, "batch_size": 96}
-            measure(model, questions, **how, **settings).save(path)
-        runs[name] = Measurement(read_records(path))
+    runs = {
+        name: _measured(model, tokenizer, work / cell.name / f"{name}.jsonl", *held_out)
+        for name, held_out in _held_out(cell, data).items()
+    }
     main = runs[cell.split]
     runs["hard"] = Measurement(r for r in main.records if r.metadata["difficulty"] == "hard")
     result["scores"] = {name: _figures(run) for name, run in runs.items()}
@@ -114,7 +116,9 @@ def _run(cell: Cell, work: Path, data: Path) -> Result:
         )
     if cell != untouched:
         before = untouched.result(work, data)
-        records = read_records(work / untouched.name / f"{cell.split}.jsonl")
+        path = work / untouched.name / f"{cell.split}.jsonl"
+        base = AutoModelForCausalLM.from_pretrained(cell.model, dtype=fastest_dtype())
+        records = _measured(base, tokenizer, path, *_held_out(untouched, data)[cell.split]).records
         comparison = compare([record for record in records if record.branch in _BRANCHES], main)
         result |= {"verdict": comparison.verdict, "reason": comparison.reason}
         result["changes"] = {name: asdict(change) for name, change in comparison.changes.items()}
@@ -124,19 +128,30 @@ def _run(cell: Cell, work: Path, data: Path) -> Result:
     return result
 
 
+def _measured(
+    model: Any, tokenizer: Any, path: Path, questions: list[Question], settings: dict[str, Any]
+) -> Measurement:
+    if not path.exists():
+        measure(model, questions, tokenizer=tokenizer, **MEASURED_WITH, **settings).save(path)
+    return Measurement(read_records(path))
+
+
 def _train(cell: Cell, output_dir: Path) -> Path:
     """What `recipes/online.py` does with these flags."""
     if (output_dir / "adapter_model.safetensors").exists():
         return output_dir
     settings = ARMS[cell.arm]
-    quarter = BUDGETS[cell.size].rollouts // settings.get("num_generations", 1) // 4
+    per_question = settings.get("num_generations", 2 if cell.arm == "critic" else 1)  # one on each branch
+    quarter = BUDGETS[cell.size].rollouts // per_question // 4
     draws = random.Random(cell.seed)
     facts, evidence = builtin_questions("train"), builtin_questions("evidence_train")[:500]
     questions = output_dir.with_name("train.jsonl")
-    n_evidence = len(evidence) if cell.arm == MORE_EVIDENCE else quarter
+    n_evidence = len(evidence) if cell.arm in (MORE_EVIDENCE, EXACT) else quarter
+    if cell.arm == EXACT:  # The exact beliefs take the outcomes' place.
+        evidence = [replace(question, outcome=None) for question in evidence]
     write_questions(questions, draws.sample(facts, 3 * quarter) + draws.sample(evidence, n_evidence))
     settings = settings | {"model_name_or_path": cell.model, "seed": cell.seed, "max_steps": -1}
-    settings |= {"bf16": True, "use_cpu": not torch.cuda.is_available()}
+    settings |= {"bf16": fastest_dtype() == "bfloat16", "use_cpu": not torch.cuda.is_available()}
     settings |= {"learning_rate": cell.learning_rate, "dataset_name": questions, "output_dir": output_dir}
     flags = ((f"--{k}", json.dumps(v) if isinstance(v, dict) else str(v)) for k, v in settings.items())
     trainer = build_trainer(parse_recipe(["--config", str(RECIPE), *chain(*flags)], online=True))
@@ -156,6 +171,8 @@ def _held_out(cell: Cell, data: Path) -> dict[str, tuple[list[Question], dict[st
         sets["forecastbench"] = _forecasts(data)[:n], {"branches": _BRANCHES}
         sets["strategyqa"] = read_questions(data / "strategyqa/questions.json")[:n], {"branches": _BRANCHES}
         sets["reworded"] = facts[:n], {"branches": _BRANCHES, "template": REWORDED}
+    if cell.arm == PROMPTED:
+        return {name: (asked, how | {"system": DO_NOT_ANCHOR}) for name, (asked, how) in sets.items()}
     return sets
 
 
