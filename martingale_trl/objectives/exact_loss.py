@@ -7,15 +7,13 @@ Where outcomes are drawn from those beliefs, this has `brier_loss`'s gradient on
 """
 
 from martingale_trl.data.records import exact_beliefs
+from martingale_trl.objectives.brier_loss import squared_errors
 from martingale_trl.objectives.slots import ScoredRollout, SlotLoss, SlotObjective
 
 
 def exact_loss(rollout: ScoredRollout, _: None) -> SlotLoss | None:
-    if (exact := exact_beliefs(rollout.record)) is None:
-        return None
-    prior, posterior = exact
-    posterior_error = (rollout.turn.posterior.mean - posterior) ** 2
-    return SlotLoss(posterior_error + (rollout.prior.mean - prior) ** 2, cost=posterior_error.item())
+    exact = exact_beliefs(rollout.record)
+    return None if exact is None else squared_errors(rollout, *exact)
 
 
-OBJECTIVES = {"exact_loss": SlotObjective(exact_loss)}
+OBJECTIVES = {"exact_loss": SlotObjective(exact_loss, needs_exact_beliefs=True)}

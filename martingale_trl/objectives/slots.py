@@ -79,6 +79,7 @@ class SlotObjective:
     fit: Callable[[Sequence[Record]], Any] = lambda earlier: None
     """On the `own` rollouts of earlier steps. It is given none until a whole window has been sampled."""
     needs_outcome: bool = False
+    needs_exact_beliefs: bool = False
 
 
 def k3(log_ratio: Tensor) -> Tensor:

@@ -145,10 +145,11 @@ class OnlineMartingaleTrainer(PolicyTrainer):
                 "the objectives decide the branches. Take branches out of readout_settings."
             )
         exact = list(map(exact_beliefs, self._questions))  # A bad cell raises here, and not mid-run.
-        if "exact_loss" in weights and not any(exact):
-            raise MartingaleError(
-                "exact_loss needs an exact_prior and an exact_posterior, and no training question has both."
-            )
+        for name, objective in slots.items():
+            if objective.needs_exact_beliefs and not any(exact):
+                raise MartingaleError(
+                    f"{name} needs an exact_prior and an exact_posterior, and no training question has both."
+                )
         lacking = sum(question.outcome is None for question in self._questions)
         needy = [name for name in weights if all_objectives()[name].needs_outcome]
         if lacking == len(self._questions) and len(needy) == len(weights):
