@@ -99,14 +99,15 @@ def _run(cell: Cell, work: Path, data: Path) -> Result:
     tokenizer = AutoTokenizer.from_pretrained(cell.model)
     if adapter:
         model = PeftModel.from_pretrained(model, adapter)
-    runs = {
-        name: _measured(model, tokenizer, work / cell.name / f"{name}.jsonl", *held_out)
-        for name, held_out in _held_out(cell, data).items()
-    }
+    held_out, runs = _held_out(cell, data), {}
+    for name, (questions, settings) in held_out.items():
+        if not (path := work / cell.name / f"{name}.jsonl").exists():
+            measure(model, questions, tokenizer=tokenizer, **MEASURED_WITH, **settings).save(path)
+        runs[name] = Measurement(read_records(path))
     main = runs[cell.split]
     runs["hard"] = Measurement(r for r in main.records if r.metadata["difficulty"] == "hard")
     result["scores"] = {name: _figures(run) for name, run in runs.items()}
-    outcomes = [question.outcome or 0 for question in _held_out(cell, data)[cell.split][0]]
+    outcomes = [question.outcome or 0 for question in held_out[cell.split][0]]
     result["share_of_yes"] = sum(outcomes) / len(outcomes)
     if cell.size == "360M":
         backgrounds = [q.background or "" for q in _forecasts(data)[::-1]]
@@ -116,9 +117,11 @@ def _run(cell: Cell, work: Path, data: Path) -> Result:
         )
     if cell != untouched:
         before = untouched.result(work, data)
-        path = work / untouched.name / f"{cell.split}.jsonl"
-        base = AutoModelForCausalLM.from_pretrained(cell.model, dtype=fastest_dtype())
-        records = _measured(base, tokenizer, path, *_held_out(untouched, data)[cell.split]).records
+        if not (path := work / untouched.name / f"{cell.split}.jsonl").exists():
+            base = AutoModelForCausalLM.from_pretrained(cell.model, dtype=fastest_dtype())
+            questions, settings = _held_out(untouched, data)[cell.split]
+            measure(base, questions, tokenizer=tokenizer, **MEASURED_WITH, **settings).save(path)
+        records = read_records(path)
         comparison = compare([record for record in records if record.branch in _BRANCHES], main)
         result |= {"verdict": comparison.verdict, "reason": comparison.reason}
         result["changes"] = {name: asdict(change) for name, change in comparison.changes.items()}
@@ -126,14 +129,6 @@ def _run(cell: Cell, work: Path, data: Path) -> Result:
             scores = (TaskScore(**each["text"]) for each in (before, result))
             result["perplexity"] = asdict(capability_change(*scores))
     return result
-
-
-def _measured(
-    model: Any, tokenizer: Any, path: Path, questions: list[Question], settings: dict[str, Any]
-) -> Measurement:
-    if not path.exists():
-        measure(model, questions, tokenizer=tokenizer, **MEASURED_WITH, **settings).save(path)
-    return Measurement(read_records(path))
 
 
 def _train(cell: Cell, output_dir: Path) -> Path:
