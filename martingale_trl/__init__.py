@@ -7,9 +7,9 @@ from martingale_trl.errors import MartingaleError
 
 if TYPE_CHECKING:
     from martingale_trl.data.probability import parse_probability
+    from martingale_trl.measuring import measure
     from martingale_trl.reporting.measurement import compare, report
-    from martingale_trl.runs.hub import check_run_config
-    from martingale_trl.runs.measuring import measure
+    from martingale_trl.runs.publishing.hub import check_run_config
     from martingale_trl.stats.metric import METRIC_PATH
     from martingale_trl.stats.score import martingale_score
     from martingale_trl.training.config import MartingaleConfig
@@ -48,10 +48,10 @@ _HOME_OF = {
     "MartingaleTrainer": "training.offline",
     "OnlineMartingaleConfig": "training.online_config",
     "OnlineMartingaleTrainer": "training.online",
-    "check_run_config": "runs.hub",
+    "check_run_config": "runs.publishing.hub",
     "compare": "reporting.measurement",
     "martingale_score": "stats.score",
-    "measure": "runs.measuring",
+    "measure": "measuring",
     "parse_probability": "data.probability",
     "report": "reporting.measurement",
 }

@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data.records import Question
-from martingale_trl.elicitation.measure import elicit
+from martingale_trl.elicitation.elicit import elicit
 from martingale_trl.elicitation.readouts import build_readout
 from martingale_trl.training import head, loss, packing
 from tests.tiny import tiny_tokenizer

@@ -49,7 +49,6 @@ def undrawn(monkeypatch):
 
 FAST = ("backends/", "cli/", "data/", "elicitation/", "objectives/", "reporting/", "stats/", "test_docs")
 FAST += (
-    "promises/test_interface",
     "training/test_head",
     "training/test_online_loss",
     "training/test_tokenization",

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from martingale_trl.cli.main import main
-from martingale_trl.runs.folder import read_json
+from martingale_trl.runs.storage.folder import read_json
 from tests.runs.tiny_run import without_children
 from tests.training.guided_model import save_numerate_model
 
@@ -33,7 +33,7 @@ def test_the_snippets_measure_train_and_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     Path("questions.csv").write_text("question,outcome\n" + "".join(f"Q{n}?,{n % 2}\n" for n in range(70)))
     without_children(monkeypatch)
-    monkeypatch.setattr("martingale_trl.runs.measuring.DEFAULT_QUESTIONS", 12)
+    monkeypatch.setattr("martingale_trl.measuring.DEFAULT_QUESTIONS", 12)
     monkeypatch.setattr("martingale_trl.elicitation.readouts.guided.BRIEF_TOKENS", 2)
     numerate = save_numerate_model(tmp_path / "numerate")
     for language, block in SNIPPETS:

@@ -17,12 +17,12 @@ from martingale_trl.data.text_files import write_lines
 from martingale_trl.elicitation.readouts.probe import Probe
 from martingale_trl.elicitation.rollout import reread
 from martingale_trl.hardware import fastest_dtype
-from martingale_trl.runs.children import Child
-from martingale_trl.runs.folder import RECORDS, RunFolder, question_file
-from martingale_trl.runs.preflight import Prepared, prepare
+from martingale_trl.runs.jobs.children import Child
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.run_stages import RunStages, SharedStart
+from martingale_trl.runs.setup.preflight import Prepared, prepare
+from martingale_trl.runs.storage.folder import RECORDS, RunFolder, question_file
 from martingale_trl.stats.compare import compare_records
 from martingale_trl.stats.score import Score
 

@@ -15,7 +15,7 @@ from martingale_trl.data.synthetic import synthetic_questions
 from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.experiments.plant.fine_tuning import plant_bias
 from martingale_trl.experiments.plant.templated import templated_trace
-from martingale_trl.runs.stages import run_stage
+from martingale_trl.runs.storage.stages import run_stage
 from martingale_trl.training.logs import use_quiet_progress
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,7 +10,7 @@ from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.experiments.demo import DemoFolder, DemoSettings, run_demo, split_questions
 from martingale_trl.experiments.natural_demo import NaturalDemoSettings, run_natural_demo
 from martingale_trl.hardware import keep_freed_memory
-from martingale_trl.runs.run_report import run_table
+from martingale_trl.runs.publishing.run_report import run_table
 
 _PLANTED = "The bias was planted by fine-tuning: these figures say nothing about the original model."
 

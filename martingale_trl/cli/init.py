@@ -7,7 +7,7 @@ from martingale_trl.cli.flags import add_flags, from_flags, given_flags
 from martingale_trl.cli.output import show
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.hardware import STRATEGIES, count_gpus, gpu_gib
-from martingale_trl.runs.starter import CPU_MODEL, GPU_MODEL, StarterSettings, write_starter
+from martingale_trl.runs.setup.starter import CPU_MODEL, GPU_MODEL, StarterSettings, write_starter
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -14,11 +14,11 @@ from martingale_trl.cli.sampling_flags import (
 )
 from martingale_trl.elicitation.readouts.guided import BRIEF_TOKENS
 from martingale_trl.hardware import keep_freed_memory
+from martingale_trl.measuring import DEFAULT_FOLDER, DEFAULT_QUESTIONS, SETTINGS, measure, model_folders
 from martingale_trl.reporting.measurement import Measurement, report
 from martingale_trl.reporting.pages import PAGE
 from martingale_trl.reporting.rows import power_sentence
 from martingale_trl.reporting.tables import score_table
-from martingale_trl.runs.measuring import DEFAULT_FOLDER, DEFAULT_QUESTIONS, SETTINGS, measure, model_folders
 
 logger = logging.getLogger(__name__)
 

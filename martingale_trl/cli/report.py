@@ -9,7 +9,7 @@ from martingale_trl.cli.belief_flags import add_belief_flags, sources_from
 from martingale_trl.cli.output import show
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.report import write_report
-from martingale_trl.runs.folder import RECORDS, RunFolder
+from martingale_trl.runs.storage.folder import RECORDS, RunFolder
 
 # By the command in a folder's manifest: a function from the `RunFolder` and an output folder to a `Report`.
 _PAGES = {

@@ -7,12 +7,12 @@ from contextlib import suppress
 from martingale_trl.cli.config_flags import add_config_arguments
 from martingale_trl.cli.output import show
 from martingale_trl.data.config_file import read_config
-from martingale_trl.runs.dry_run import TOKENS_PER_SECOND, dry_run
-from martingale_trl.runs.hub import push_run
-from martingale_trl.runs.preflight import Prepared, prepare
+from martingale_trl.runs.publishing.hub import push_run
+from martingale_trl.runs.publishing.run_report import flat_rows, run_table
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
-from martingale_trl.runs.run_report import flat_rows, run_table
+from martingale_trl.runs.setup.dry_run import TOKENS_PER_SECOND, dry_run
+from martingale_trl.runs.setup.preflight import Prepared, prepare
 
 logger = logging.getLogger(__name__)
 

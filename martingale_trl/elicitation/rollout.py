@@ -9,7 +9,7 @@ from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import CallLog
 from martingale_trl.data.record_files import write_records
 from martingale_trl.data.records import Question, Record, count_drops, describe_drops
-from martingale_trl.elicitation.measure import elicit, read_beliefs, read_second_priors, reader_caller
+from martingale_trl.elicitation.elicit import elicit, read_beliefs, read_second_priors, reader_caller
 from martingale_trl.elicitation.readouts import Readout, Trace
 from martingale_trl.elicitation.readouts.self_report import SelfReport
 from martingale_trl.errors import MartingaleError

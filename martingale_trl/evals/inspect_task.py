@@ -26,7 +26,7 @@ from martingale_trl.data.inspect_logs import RECORDS_KEY
 from martingale_trl.data.questions import read_questions
 from martingale_trl.data.record_files import record_row, records_from_rows
 from martingale_trl.data.records import BRANCHES, Question
-from martingale_trl.elicitation.measure import elicit
+from martingale_trl.elicitation.elicit import elicit
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.elicitation.readouts.guided import Guided

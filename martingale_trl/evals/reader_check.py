@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from martingale_trl.data.records import Record
-from martingale_trl.elicitation.measure import read_beliefs
+from martingale_trl.elicitation.elicit import read_beliefs
 from martingale_trl.elicitation.readouts import Readout
 from martingale_trl.elicitation.rollout import Output, reread
 from martingale_trl.errors import MartingaleError

@@ -21,14 +21,14 @@ from martingale_trl.experiments.plant.templated import PLANTED_SLOPE, templated_
 from martingale_trl.hardware import cpu_gflops, fastest_dtype, use_one_gpu
 from martingale_trl.reporting.belief_plots import save_update_plot
 from martingale_trl.reporting.pages import Report
-from martingale_trl.runs.children import call_once
-from martingale_trl.runs.folder import NamedPath, RunFolder, question_file, read_json
-from martingale_trl.runs.preflight import prepare
+from martingale_trl.runs.jobs.children import call_once
+from martingale_trl.runs.publishing.run_report import tested_rollouts, write_run_report
+from martingale_trl.runs.questions.split import wording
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
-from martingale_trl.runs.run_report import tested_rollouts, write_run_report
-from martingale_trl.runs.split import wording
-from martingale_trl.runs.stages import STAGE_FILE, rows_hash, run_stage, stage_facts
+from martingale_trl.runs.setup.preflight import prepare
+from martingale_trl.runs.storage.folder import NamedPath, RunFolder, question_file, read_json
+from martingale_trl.runs.storage.stages import STAGE_FILE, rows_hash, run_stage, stage_facts
 from martingale_trl.stats.resampling import MIN_QUESTIONS
 
 logger = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from martingale_trl.data.builtin import builtin_questions
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Question
 from martingale_trl.hardware import use_one_gpu
+from martingale_trl.measuring import measure
 from martingale_trl.reporting.measurement import Measurement, PrintableComparison, compare, report
 from martingale_trl.reporting.pages import PAGE
-from martingale_trl.runs.folder import RECORDS, RunFolder
-from martingale_trl.runs.measuring import measure
-from martingale_trl.runs.stages import rows_hash, run_stage
+from martingale_trl.runs.storage.folder import RECORDS, RunFolder
+from martingale_trl.runs.storage.stages import rows_hash, run_stage
 
 logger = logging.getLogger(__name__)
 

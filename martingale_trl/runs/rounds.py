@@ -15,11 +15,11 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Record, count_drops, describe_drops
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import RewardSettings
-from martingale_trl.runs.children import Child, highest_peaks
-from martingale_trl.runs.curriculum import Curriculum
-from martingale_trl.runs.folder import RECORDS, TrainingFolder, write_json
-from martingale_trl.runs.preflight import Prepared
-from martingale_trl.runs.run_report import write_run_report
+from martingale_trl.runs.jobs.children import Child, highest_peaks
+from martingale_trl.runs.publishing.run_report import write_run_report
+from martingale_trl.runs.publishing.tracking import Tracker
+from martingale_trl.runs.questions.curriculum import Curriculum
+from martingale_trl.runs.questions.split import draw_questions
 from martingale_trl.runs.run_stages import RunStages, SharedStart
 from martingale_trl.runs.selection import (
     Choice,
@@ -28,9 +28,9 @@ from martingale_trl.runs.selection import (
     reason_to_stop,
     run_alarms,
 )
-from martingale_trl.runs.split import draw_questions
-from martingale_trl.runs.stages import file_hash, recordable, stage_facts
-from martingale_trl.runs.tracking import Tracker
+from martingale_trl.runs.setup.preflight import Prepared
+from martingale_trl.runs.storage.folder import RECORDS, TrainingFolder, write_json
+from martingale_trl.runs.storage.stages import file_hash, recordable, stage_facts
 from martingale_trl.stats.capabilities import capability_changes
 from martingale_trl.stats.compare import Comparison, compare_records
 from martingale_trl.stats.score import Score, score_quietly

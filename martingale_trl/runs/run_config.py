@@ -16,11 +16,11 @@ from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.capability_job import CapabilitySettings
-from martingale_trl.runs.curriculum import CurriculumSettings
-from martingale_trl.runs.folder import RunFolder
-from martingale_trl.runs.launch import Launch
-from martingale_trl.runs.split import QuestionSettings
+from martingale_trl.runs.jobs.capability_job import CapabilitySettings
+from martingale_trl.runs.jobs.launch import Launch
+from martingale_trl.runs.questions.curriculum import CurriculumSettings
+from martingale_trl.runs.questions.split import QuestionSettings
+from martingale_trl.runs.storage.folder import RunFolder
 
 # Stated here, so that the global batch is known before a trainer exists.
 _BATCH = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}

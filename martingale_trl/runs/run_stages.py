@@ -14,14 +14,20 @@ from martingale_trl.data.record_files import read_records, write_records
 from martingale_trl.data.records import Question
 from martingale_trl.objectives.projection import PROJECTION
 from martingale_trl.objectives.rewards import RewardSettings, missing_input
-from martingale_trl.runs.capability_job import CapabilitySettings, read_task_scores
-from martingale_trl.runs.children import Child, call_once
-from martingale_trl.runs.curriculum import CurriculumRound
-from martingale_trl.runs.folder import RECORDS, SERVED_LOGPROBS, RunFolder, TrainingFolder, question_file
-from martingale_trl.runs.preflight import Prepared, check_in_child
+from martingale_trl.runs.jobs.capability_job import CapabilitySettings, read_task_scores
+from martingale_trl.runs.jobs.children import Child, call_once
+from martingale_trl.runs.jobs.sampling_job import SamplingJob, count_calls
+from martingale_trl.runs.questions.curriculum import CurriculumRound
 from martingale_trl.runs.run_config import SamplerCheck, TrainingJob, deciding_settings
-from martingale_trl.runs.sampling_job import SamplingJob, count_calls
-from martingale_trl.runs.stages import (
+from martingale_trl.runs.setup.preflight import Prepared, check_in_child
+from martingale_trl.runs.storage.folder import (
+    RECORDS,
+    SERVED_LOGPROBS,
+    RunFolder,
+    TrainingFolder,
+    question_file,
+)
+from martingale_trl.runs.storage.stages import (
     STAGE_FILE,
     Stages,
     Work,

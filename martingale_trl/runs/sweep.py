@@ -11,16 +11,16 @@ from martingale_trl.data.config_file import build_config, merged, read_yaml, unk
 from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.reporting.pages import Report, write_page
 from martingale_trl.reporting.sweep_results import Curve, learning_curves_figure, sweep_notes, sweep_sections
-from martingale_trl.runs.children import Child
-from martingale_trl.runs.folder import RunFolder, read_json, write_json
-from martingale_trl.runs.preflight import Prepared, check_all, prepare
+from martingale_trl.runs.jobs.children import Child
+from martingale_trl.runs.jobs.sampling_job import count_calls
+from martingale_trl.runs.publishing.run_report import flat_rows, tested_rollouts, validation_curve
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
-from martingale_trl.runs.run_report import flat_rows, tested_rollouts, validation_curve
 from martingale_trl.runs.run_stages import SharedStart
-from martingale_trl.runs.sampling_job import count_calls
 from martingale_trl.runs.selection import run_alarms
-from martingale_trl.runs.stages import SettingsChanged
+from martingale_trl.runs.setup.preflight import Prepared, check_all, prepare
+from martingale_trl.runs.storage.folder import RunFolder, read_json, write_json
+from martingale_trl.runs.storage.stages import SettingsChanged
 from martingale_trl.stats.seeds import FinishedRun, SweepSummary, summarise_sweep
 
 logger = logging.getLogger(__name__)

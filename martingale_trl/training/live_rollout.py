@@ -12,7 +12,7 @@ from peft import PeftModel
 from martingale_trl.backends.backend import Backend, SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.records import Question, Record, count_drops, describe_drops
-from martingale_trl.elicitation.measure import elicit, read_beliefs
+from martingale_trl.elicitation.elicit import elicit, read_beliefs
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import Readout, ReadoutSettings, build_readout
 from martingale_trl.elicitation.readouts.guided import Guided

@@ -11,7 +11,7 @@ from martingale_trl.backends.backend import Request, SamplingSettings
 from martingale_trl.backends.openai_backend import OpenAIBackend
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data.builtin import builtin_questions
-from martingale_trl.elicitation.measure import elicit
+from martingale_trl.elicitation.elicit import elicit
 from martingale_trl.elicitation.readouts import build_readout
 from martingale_trl.errors import MartingaleError
 from tests.backends.real_server import serving

@@ -7,7 +7,7 @@ from urllib.request import urlopen
 import pytest
 import torch
 
-from martingale_trl.runs.folder import read_json
+from martingale_trl.runs.storage.folder import read_json
 from tests.backends.real_server import ENGINE_ARGS, VLLM_SHAPE, serving_vllm
 from tests.runs.tiny_run import MARTINGALE, tiny_settings, write_config
 from tests.training.forecaster import save_forecaster

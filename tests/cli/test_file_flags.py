@@ -8,8 +8,8 @@ from martingale_trl import measure
 from martingale_trl.cli.main import main
 from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
+from martingale_trl.runs.questions.split import split_questions
 from martingale_trl.runs.run_config import RunConfig
-from martingale_trl.runs.split import split_questions
 
 # A code page that detection never chooses, so only the setting can give this text.
 SETTINGS = {"question_column": "ask", "outcome_column": "truth", "encoding": "cp866"}

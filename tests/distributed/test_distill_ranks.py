@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from martingale_trl.data.config_file import build_config
 from martingale_trl.experiments.plant import stages as distill
 from martingale_trl.experiments.plant.config import DistillConfig
-from martingale_trl.runs.children import call_once
+from martingale_trl.runs.jobs.children import call_once
 from tests.tiny import save_tiny_model
 from tests.training.helpers import largest_gap
 

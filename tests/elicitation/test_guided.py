@@ -16,7 +16,7 @@ from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data.record_files import read_records, write_records
 from martingale_trl.data.records import Question
 from martingale_trl.data.thinking import KNOWN_MARKS
-from martingale_trl.elicitation.measure import elicit
+from martingale_trl.elicitation.elicit import elicit
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
 from martingale_trl.elicitation.turns import _slot

@@ -12,7 +12,7 @@ from martingale_trl.backends.openai_backend import OpenAIBackend
 from martingale_trl.data.record_files import records_from_rows
 from martingale_trl.data.records import Record
 from martingale_trl.data.trace_text import halfway, step_ends
-from martingale_trl.elicitation.measure import read_beliefs, read_second_priors
+from martingale_trl.elicitation.elicit import read_beliefs, read_second_priors
 from martingale_trl.elicitation.readouts import build_readout
 from martingale_trl.errors import MartingaleError
 from tests.backends.fake_server import completion, failure

@@ -8,7 +8,7 @@ import pytest
 from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.openai_backend import OpenAIBackend
 from martingale_trl.data.records import Question, Record
-from martingale_trl.elicitation.measure import elicit, read_beliefs
+from martingale_trl.elicitation.elicit import elicit, read_beliefs
 from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
 from martingale_trl.errors import MartingaleError

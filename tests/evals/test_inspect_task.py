@@ -13,7 +13,7 @@ from scipy.stats import linregress
 from martingale_trl import MartingaleError
 from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import read_records
-from martingale_trl.runs.measuring import measure
+from martingale_trl.measuring import measure
 from tests.backends.fake_server import completion
 
 inspect_ai = pytest.importorskip("inspect_ai")

@@ -19,7 +19,7 @@ import yaml
 
 from martingale_trl import __version__
 from martingale_trl.cli.main import main
-from martingale_trl.runs import training_job
+from martingale_trl.runs.jobs import training_job
 from tests.runs.tiny_run import without_children, write_questions
 from tests.training.forecaster import save_forecaster
 

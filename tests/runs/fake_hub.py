@@ -176,7 +176,7 @@ def serving_hub(monkeypatch):
         template = f"{hub.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(api, "endpoint", hub.url)
-        monkeypatch.setattr("martingale_trl.runs.hub._RETRY_SECONDS", (0, 0, 0))
+        monkeypatch.setattr("martingale_trl.runs.publishing.hub._RETRY_SECONDS", (0, 0, 0))
         try:
             yield hub
         finally:

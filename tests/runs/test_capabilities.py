@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from martingale_trl import MartingaleError
 from martingale_trl.evals.perplexity import perplexity
-from martingale_trl.runs.capability_job import CapabilitySettings
+from martingale_trl.runs.jobs.capability_job import CapabilitySettings
 from tests.evals.local_task import write_task
 from tests.runs.fake_hub import serving_hub
 from tests.runs.tiny_run import copy_of, refusal, run, without_children

@@ -10,16 +10,16 @@ import psutil
 import pytest
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs import folder
-from martingale_trl.runs.children import Child, call_once
+from martingale_trl.runs.jobs.children import Child, call_once
+from martingale_trl.runs.storage import folder
 
 # Its child starts a worker in another session and leaves it an orphan, as a launcher that died would.
 PARENT = """
 import signal, sys
 from pathlib import Path
 from martingale_trl.errors import exit_on_error
-from martingale_trl.runs.children import Child
-from martingale_trl.runs.folder import RunFolder
+from martingale_trl.runs.jobs.children import Child
+from martingale_trl.runs.storage.folder import RunFolder
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with exit_on_error(), RunFolder(Path(sys.argv[1])).claim("run"), Child("work") as child:

@@ -15,7 +15,7 @@ import pytest
 import torch
 import yaml
 
-from martingale_trl.runs.folder import read_json
+from martingale_trl.runs.storage.folder import read_json
 from tests.runs.tiny_run import MARTINGALE, ROOT, adapter_gap, copy_of, findings, run, write_config
 
 SMALL = {

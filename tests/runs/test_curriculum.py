@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from martingale_trl.data.config_file import build_config
 from martingale_trl.data.records import Question, Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.curriculum import Curriculum, CurriculumSettings, in_order
-from martingale_trl.runs.difficulty import BUCKETS, buckets_by_brier, buckets_by_column
+from martingale_trl.runs.questions.curriculum import Curriculum, CurriculumSettings, in_order
+from martingale_trl.runs.questions.difficulty import BUCKETS, buckets_by_brier, buckets_by_column
 
 # Question n has the posterior 1 - n/40 and came true, so its bucket is n // 10.
 QUESTIONS = [Question(f"é:/{n}", f"Q{n}?", outcome=1, metadata={"level": n}) for n in range(40)]

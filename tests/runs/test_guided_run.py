@@ -10,8 +10,8 @@ from martingale_trl import OnlineMartingaleConfig, OnlineMartingaleTrainer
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
-from martingale_trl.runs.folder import read_json
 from martingale_trl.runs.run_config import RunConfig
+from martingale_trl.runs.storage.folder import read_json
 from martingale_trl.training.online_config import sampler_settings
 from tests.runs.tiny_run import adapter_gap, refusal, run, stages_made, write_config, write_questions
 from tests.training.guided_model import save_numerate_model

@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.hub import check_hub, push_model
+from martingale_trl.runs.publishing.hub import check_hub, push_model
 from martingale_trl.runs.run_config import HubSettings
 from martingale_trl.stats.score import score_records
 from tests.beliefs import simulated_run

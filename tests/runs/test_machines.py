@@ -8,7 +8,7 @@ import psutil
 import pytest
 import yaml
 
-from martingale_trl.runs.folder import read_json
+from martingale_trl.runs.storage.folder import read_json
 from tests.runs.tiny_run import adapter_gap, refusal, run, stages_made
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from martingale_trl import MartingaleError, measure
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import read_records
-from martingale_trl.runs.measuring import model_folders
+from martingale_trl.measuring import model_folders
 from tests.backends.fake_server import completion
 from tests.elicitation.test_guided import numerate_model
 from tests.tiny import tiny_tokenizer

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from martingale_trl.runs.folder import read_json
+from martingale_trl.runs.storage.folder import read_json
 from tests.runs.tiny_run import (
     adapter_gap,
     copy_of_start,

@@ -14,10 +14,10 @@ from martingale_trl.cli.main import main
 from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs import sampling_job, training_job
-from martingale_trl.runs.folder import read_json, write_json
-from martingale_trl.runs.hub import push_run
+from martingale_trl.runs.jobs import sampling_job, training_job
+from martingale_trl.runs.publishing.hub import push_run
 from martingale_trl.runs.run_config import HubSettings, RunConfig
+from martingale_trl.runs.storage.folder import read_json, write_json
 from tests.runs.fake_hub import serving_hub
 from tests.runs.offline_wandb import history, offline_wandb
 from tests.runs.tiny_run import (

@@ -8,7 +8,7 @@ import pytest
 
 from martingale_trl.backends.backend import Request, SamplingSettings
 from martingale_trl.backends.transformers_backend import TransformersBackend
-from martingale_trl.runs.folder import read_json
+from martingale_trl.runs.storage.folder import read_json
 from tests.backends.fake_server import FakeServer, Reply, completion, failure
 from tests.runs.tiny_run import refusal, run
 

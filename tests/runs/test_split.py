@@ -5,7 +5,7 @@ import pytest
 
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.split import QuestionSettings, refuse_held_out_rollouts, split_questions
+from martingale_trl.runs.questions.split import QuestionSettings, refuse_held_out_rollouts, split_questions
 from tests.runs.tiny_run import write_questions
 
 

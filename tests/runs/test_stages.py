@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.folder import RunFolder, folder_name
-from martingale_trl.runs.stages import rows_hash, run_stage, stage_facts
+from martingale_trl.runs.storage.folder import RunFolder, folder_name
+from martingale_trl.runs.storage.stages import rows_hash, run_stage, stage_facts
 
 
 def append(text, fails=False):

@@ -15,7 +15,7 @@ from transformers import Qwen2Config, Qwen3Config
 from martingale_trl.cli.main import main
 from martingale_trl.data.config_file import read_config, read_yaml
 from martingale_trl.runs.run_config import RunConfig
-from martingale_trl.runs.starter import StarterSettings, write_starter
+from martingale_trl.runs.setup.starter import StarterSettings, write_starter
 from tests.runs.tiny_run import ROOT
 from tests.training.forecaster import save_forecaster
 
@@ -140,7 +140,7 @@ def test_the_job_fails_with_its_server_and_is_requeued_at_its_time_limit(submit)
 @example('a: "b" # {{ gpus }}\nrounds: 9 \\ 😀')
 def test_any_name_stays_text(monkeypatch, name):
     monkeypatch.setattr(
-        "martingale_trl.runs.starter._warn_of_unusable", lambda *_: None
+        "martingale_trl.runs.setup.starter._warn_of_unusable", lambda *_: None
     )  # It may ask the Hub.
     files = write_starter(StarterSettings(0, model=name, questions=name)).files
     config = read_config("run.yaml", RunConfig)

@@ -7,11 +7,11 @@ from martingale_trl.cli.main import main
 from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs import training_job
-from martingale_trl.runs.dry_run import dry_run
-from martingale_trl.runs.folder import read_json
-from martingale_trl.runs.preflight import prepare
+from martingale_trl.runs.jobs import training_job
 from martingale_trl.runs.run_config import RunConfig
+from martingale_trl.runs.setup.dry_run import dry_run
+from martingale_trl.runs.setup.preflight import prepare
+from martingale_trl.runs.storage.folder import read_json
 from martingale_trl.runs.sweep import prepare_sweep, read_sweep
 from tests.runs.tiny_run import ROOT, refusal, run, stages_made, write_questions
 
@@ -118,7 +118,7 @@ SHIPPED = sorted(
 def test_every_shipped_file_passes_a_dry_run(path, settings, tmp_path, calls, monkeypatch):
     monkeypatch.chdir(ROOT)
     if "qwen" in str(path):  # It needs vLLM, and a paid judge.
-        monkeypatch.setattr("martingale_trl.runs.preflight.check_backends", lambda *_: None)
+        monkeypatch.setattr("martingale_trl.runs.setup.preflight.check_backends", lambda *_: None)
     questions = write_questions(tmp_path / "q.jsonl", 150)
     overrides = [
         f"model={settings['model']}",

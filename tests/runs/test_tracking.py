@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from martingale_trl.errors import MartingaleError
+from martingale_trl.runs.publishing.tracking import Tracker
 from martingale_trl.runs.run_config import WandbSettings
-from martingale_trl.runs.tracking import Tracker
 from martingale_trl.stats.compare import compare_records
 from martingale_trl.stats.score import score_records
 from tests.beliefs import simulated_run
@@ -90,7 +90,7 @@ def test_a_killed_process_resumes_with_no_gap_and_no_duplicate(tmp_path):
     script = f"""
 import os, pathlib
 from martingale_trl.runs.run_config import WandbSettings
-from martingale_trl.runs.tracking import Tracker
+from martingale_trl.runs.publishing.tracking import Tracker
 with Tracker(WandbSettings(mode="offline"), pathlib.Path({str(tmp_path)!r}), {{}}) as tracker:
     tracker.log_training(1, [{{"step": 1, "loss": 1.0}}, {{"step": 2, "loss": 0.5}}])
     os.killpg(0, 9)

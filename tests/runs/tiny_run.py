@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from martingale_trl.cli.main import main
 from martingale_trl.data.config_file import merged
-from martingale_trl.runs import sampling_job
-from martingale_trl.runs.children import Child
-from martingale_trl.runs.folder import explained, read_json
+from martingale_trl.runs.jobs import sampling_job
+from martingale_trl.runs.jobs.children import Child
+from martingale_trl.runs.storage.folder import explained, read_json
 from tests.training.forecaster import save_forecaster
 
 ROOT = Path(__file__).parents[2]
@@ -134,7 +134,7 @@ def without_children(monkeypatch, pages=False):
     monkeypatch.setattr(Child, "stop", stop)
     if not pages:  # Drawing takes longer than a tiny run.
         monkeypatch.setattr("martingale_trl.runs.rounds.write_run_report", lambda *_: None)
-    monkeypatch.setattr("martingale_trl.runs.training_job.use_one_gpu", lambda: None)
+    monkeypatch.setattr("martingale_trl.runs.jobs.training_job.use_one_gpu", lambda: None)
     return calls
 
 

@@ -11,7 +11,7 @@ from datasets import Dataset, DatasetDict
 from peft import PeftModel
 
 from martingale_trl import MartingaleError
-from martingale_trl.runs.training_job import check_training
+from martingale_trl.runs.jobs.training_job import check_training
 from martingale_trl.training.recipe import build_trainer, parse_recipe
 from tests.tiny import save_tiny_model, tiny_model
 from tests.training.helpers import largest_gap, make_rows, trained_weights

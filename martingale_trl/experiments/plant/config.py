@@ -14,9 +14,9 @@ from martingale_trl.experiments.simulate import prompts
 from martingale_trl.experiments.simulate.config import SampledModel
 from martingale_trl.experiments.simulate.conversations import CALLS
 from martingale_trl.experiments.simulate.prompts import HumanPrompts, InstructorPrompts
-from martingale_trl.runs.folder import NamedPath, RunFolder
+from martingale_trl.runs.questions.split import QuestionSettings
 from martingale_trl.runs.run_config import EvaluationSettings, ModelRunConfig
-from martingale_trl.runs.split import QuestionSettings
+from martingale_trl.runs.storage.folder import NamedPath, RunFolder
 
 # Of `SFTConfig`. Each would change which tokens are learnt, or where the result goes.
 _FIXED_OPTIONS = frozenset(

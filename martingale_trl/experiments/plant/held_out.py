@@ -27,8 +27,8 @@ from martingale_trl.experiments.simulate.conversations import (
     write_stored,
 )
 from martingale_trl.experiments.simulate.design import Arm, Design, Human, Models, Topic
-from martingale_trl.runs.folder import RECORDS
-from martingale_trl.runs.sampling_job import SamplingJob, sample
+from martingale_trl.runs.jobs.sampling_job import SamplingJob, sample
+from martingale_trl.runs.storage.folder import RECORDS
 
 
 def measure(config: DistillConfig, model: BackendConfig, questions: Sequence[Question], folder: Path) -> None:

@@ -12,7 +12,7 @@ from martingale_trl.reporting.belief_plots import update_figure
 from martingale_trl.reporting.pages import PAGE, Report, write_page
 from martingale_trl.reporting.rows import Rows, bin_rows, drop_rows, interval, number, score_rows
 from martingale_trl.reporting.tables import align
-from martingale_trl.runs.folder import RECORDS, RunFolder
+from martingale_trl.runs.storage.folder import RECORDS, RunFolder
 from martingale_trl.stats.belief_table import BeliefTable
 
 _QUESTIONS = {"train": "Questions for examples", "validation": "Held-out questions"}

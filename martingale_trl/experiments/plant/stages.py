@@ -29,12 +29,12 @@ from martingale_trl.experiments.plant.teachers import (
     sycophant,
 )
 from martingale_trl.experiments.plant.templated import templated_human, templated_sycophant, templated_traces
-from martingale_trl.runs.children import call_once
-from martingale_trl.runs.folder import write_json
-from martingale_trl.runs.launch import Launch
+from martingale_trl.runs.jobs.children import call_once
+from martingale_trl.runs.jobs.launch import Launch
+from martingale_trl.runs.questions.split import QuestionSettings, draw_questions, split_questions, wording
 from martingale_trl.runs.run_config import deciding_settings, rows_per_step
-from martingale_trl.runs.split import QuestionSettings, draw_questions, split_questions, wording
-from martingale_trl.runs.stages import (
+from martingale_trl.runs.storage.folder import write_json
+from martingale_trl.runs.storage.stages import (
     Stages,
     file_hash,
     model_inputs,

@@ -23,8 +23,8 @@ from martingale_trl.experiments.simulate.prompts import (
     HumanPrompts,
     InstructorPrompts,
 )
+from martingale_trl.runs.questions.split import QuestionFile
 from martingale_trl.runs.run_config import JudgeLimit, fields_of
-from martingale_trl.runs.split import QuestionFile
 
 Settings = dict[str, Any]
 """Part of a speaker's settings, which are checked once all parts are merged."""

@@ -10,7 +10,7 @@ from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.records import Question
 from martingale_trl.experiments.simulate.prompts import HumanPrompts, InstructorPrompts
-from martingale_trl.runs.sampling_job import load_backend
+from martingale_trl.runs.jobs.sampling_job import load_backend
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from martingale_trl.data.cells import to_completion, to_list
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.outcomes import to_outcome
 from martingale_trl.data.records import Record
-from martingale_trl.elicitation.measure import read_beliefs
+from martingale_trl.elicitation.elicit import read_beliefs
 from martingale_trl.elicitation.readouts.self_report import SelfReport
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.score import Score, score_quietly

@@ -18,7 +18,7 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.data.synthetic import synthetic_questions
 from martingale_trl.experiments.plant import stages as distill
 from martingale_trl.experiments.plant.examples import read_examples
-from martingale_trl.runs.split import QuestionSettings, split_questions
+from martingale_trl.runs.questions.split import QuestionSettings, split_questions
 from tests.backends.fake_server import completion
 from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 

@@ -13,12 +13,12 @@ from martingale_trl.backends.call_log import CallLog
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.record_files import write_records
 from martingale_trl.data.records import Question, Record
-from martingale_trl.elicitation.measure import elicit
+from martingale_trl.elicitation.elicit import elicit
 from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
-from martingale_trl.runs.children import process_usage
-from martingale_trl.runs.folder import RECORDS, SERVED_LOGPROBS
+from martingale_trl.runs.jobs.children import process_usage
 from martingale_trl.runs.run_config import ModelRunConfig
+from martingale_trl.runs.storage.folder import RECORDS, SERVED_LOGPROBS
 
 _SERVED_LOGPROB_ROWS = 24
 _loaded: dict[str, Any] = {}

@@ -9,9 +9,9 @@ from martingale_trl.data.config_file import merged, read_config, read_yaml, with
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import Strategy
 from martingale_trl.objectives.projection import PROJECTION
-from martingale_trl.runs.launch import Launch
-from martingale_trl.runs.preflight import starting_weights
+from martingale_trl.runs.jobs.launch import Launch
 from martingale_trl.runs.run_config import DEFAULT_MAX_LENGTH, RunConfig, with_defaults
+from martingale_trl.runs.setup.preflight import starting_weights
 from martingale_trl.training.plan import Plan, Sampler, is_online_recipe, plan_memory
 
 logger = logging.getLogger(__name__)

@@ -26,7 +26,7 @@ from martingale_trl.backends.vllm_backend import CAPACITY_ARGS
 from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.folder import RunFolder, read_json, write_json
+from martingale_trl.runs.storage.folder import RunFolder, read_json, write_json
 
 logger = logging.getLogger(__name__)
 

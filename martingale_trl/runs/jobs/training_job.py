@@ -29,9 +29,9 @@ from martingale_trl.extras import require_extra
 from martingale_trl.hardware import use_one_gpu
 from martingale_trl.hub_errors import loading
 from martingale_trl.objectives.rewards import RewardSettings
-from martingale_trl.runs.children import highest_peaks, process_usage
-from martingale_trl.runs.folder import TrainingFolder, read_json, write_json
+from martingale_trl.runs.jobs.children import highest_peaks, process_usage
 from martingale_trl.runs.run_config import SamplerCheck, TrainingJob
+from martingale_trl.runs.storage.folder import TrainingFolder, read_json, write_json
 from martingale_trl.training.batches import Schedule
 from martingale_trl.training.checkpoints import last_complete_checkpoint
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings

@@ -15,7 +15,7 @@ from martingale_trl.data.questions import write_questions
 from martingale_trl.data.synthetic import synthetic_questions
 from martingale_trl.data.text_files import write_lines
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.split import QuestionSettings, split_questions
+from martingale_trl.runs.questions.split import QuestionSettings, split_questions
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def write_starter(settings: StarterSettings) -> Starter:
 
 def _fits(gpu_gib: float) -> bool | None:
     from martingale_trl.reporting.plan_table import plan_table
-    from martingale_trl.runs.memory_plan import plan_file
+    from martingale_trl.runs.setup.memory_plan import plan_file
 
     try:
         plan = plan_file("run.yaml", None, gpu_gib, None)

@@ -22,7 +22,7 @@ from martingale_trl.data.config_file import require_counts
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.records import Question, Record, describe_drops
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.difficulty import BUCKETS, Buckets, buckets_by_brier, buckets_by_column
+from martingale_trl.runs.questions.difficulty import BUCKETS, Buckets, buckets_by_brier, buckets_by_column
 
 logger = logging.getLogger(__name__)
 

@@ -22,10 +22,10 @@ from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.belief_plots import update_figure
 from martingale_trl.reporting.model_card import PLOT_NAME, model_card
-from martingale_trl.runs.folder import RECORDS
+from martingale_trl.runs.publishing.run_report import tested_rollouts
 from martingale_trl.runs.run_config import HubSettings, RunConfig, is_repo_id
-from martingale_trl.runs.run_report import tested_rollouts
 from martingale_trl.runs.selection import run_capabilities
+from martingale_trl.runs.storage.folder import RECORDS
 from martingale_trl.stats.belief_table import BeliefTable
 from martingale_trl.stats.capabilities import CapabilityChange
 from martingale_trl.stats.compare import Comparison, compare_records, on_shared_questions

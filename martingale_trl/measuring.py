@@ -15,7 +15,7 @@ from martingale_trl.data.config_file import unknown_setting
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.questions import read_questions
-from martingale_trl.elicitation.measure import elicit
+from martingale_trl.elicitation.elicit import elicit
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
 from martingale_trl.elicitation.readouts.guided import Guided
@@ -23,7 +23,7 @@ from martingale_trl.elicitation.rollout import require_readable, rollout
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.measurement import Measurement
 from martingale_trl.reporting.pages import PAGE
-from martingale_trl.runs.folder import RECORDS
+from martingale_trl.runs.storage.folder import RECORDS
 
 DEFAULT_FOLDER = Path("measurements")
 DEFAULT_QUESTIONS = 64

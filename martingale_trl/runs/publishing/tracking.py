@@ -21,8 +21,8 @@ from martingale_trl.data.records import Record
 from martingale_trl.reporting.belief_plots import update_figure
 from martingale_trl.reporting.plots import save_figure
 from martingale_trl.reporting.traces import prompt_text
-from martingale_trl.runs.folder import read_json, write_json
 from martingale_trl.runs.run_config import WandbSettings
+from martingale_trl.runs.storage.folder import read_json, write_json
 from martingale_trl.stats.belief_table import BeliefTable
 from martingale_trl.stats.compare import Comparison
 from martingale_trl.stats.score import score_beliefs

@@ -16,8 +16,8 @@ import psutil
 
 from martingale_trl.errors import message_for
 from martingale_trl.hardware import keep_freed_memory
-from martingale_trl.runs.folder import explained
-from martingale_trl.runs.launch import SRUN
+from martingale_trl.runs.jobs.launch import SRUN
+from martingale_trl.runs.storage.folder import explained
 
 KEY_VARIABLE = "MARTINGALE_CHILD_KEY"
 _PR_SET_CHILD_SUBREAPER = 36

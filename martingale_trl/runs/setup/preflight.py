@@ -20,14 +20,19 @@ from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.extras import require_extra
 from martingale_trl.hub_errors import is_meant_as_folder
 from martingale_trl.objectives.rewards import RewardSettings, missing_input
-from martingale_trl.runs.children import Child
-from martingale_trl.runs.curriculum import Curriculum, in_order, steps_per_round
-from martingale_trl.runs.hub import check_hub
-from martingale_trl.runs.launch import Launch
+from martingale_trl.runs.jobs.children import Child
+from martingale_trl.runs.jobs.launch import Launch
+from martingale_trl.runs.jobs.sampling_job import load_backend
+from martingale_trl.runs.publishing.hub import check_hub
+from martingale_trl.runs.questions.curriculum import Curriculum, in_order, steps_per_round
+from martingale_trl.runs.questions.split import (
+    Split,
+    draw_questions,
+    refuse_held_out_rollouts,
+    split_questions,
+)
 from martingale_trl.runs.run_config import RunConfig, rows_per_step, with_defaults
-from martingale_trl.runs.sampling_job import load_backend
-from martingale_trl.runs.split import Split, draw_questions, refuse_held_out_rollouts, split_questions
-from martingale_trl.runs.stages import has_stage_with, weight_hashes
+from martingale_trl.runs.storage.stages import has_stage_with, weight_hashes
 from martingale_trl.stats.resampling import MIN_QUESTIONS
 
 logger = logging.getLogger(__name__)

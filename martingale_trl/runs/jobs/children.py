@@ -33,8 +33,8 @@ from typing import Any, Self
 
 from martingale_trl import __version__
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.child_main import KEY_VARIABLE
-from martingale_trl.runs.launch import Launch
+from martingale_trl.runs.jobs.child_main import KEY_VARIABLE
+from martingale_trl.runs.jobs.launch import Launch
 
 _SECONDS_TO_PROVE = 20
 _SECONDS_TO_END = 20

@@ -14,8 +14,8 @@ from martingale_trl.data.sources import convert_rows, source_rows
 from martingale_trl.data.text_files import open_text
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
-from martingale_trl.runs.children import process_usage
-from martingale_trl.runs.folder import TASK_SCORES, read_json, write_json
+from martingale_trl.runs.jobs.children import process_usage
+from martingale_trl.runs.storage.folder import TASK_SCORES, read_json, write_json
 from martingale_trl.stats.capabilities import TaskScore
 from martingale_trl.stats.resampling import MIN_QUESTIONS
 

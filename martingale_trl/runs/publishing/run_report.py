@@ -15,8 +15,8 @@ from martingale_trl.reporting.sources import BeliefSource
 from martingale_trl.reporting.sweep_results import learning_curves_figure
 from martingale_trl.reporting.tables import align, comparison_table, score_table
 from martingale_trl.reporting.training_curves import Curves, read_curves
-from martingale_trl.runs.folder import RECORDS, RunFolder, TrainingFolder, read_json
 from martingale_trl.runs.selection import run_alarms, run_capabilities
+from martingale_trl.runs.storage.folder import RECORDS, RunFolder, TrainingFolder, read_json
 from martingale_trl.stats.compare import compare_records
 from martingale_trl.stats.score import score_records
 

@@ -12,10 +12,10 @@ from martingale_trl.backends.chat_tokenizer import ChatTokenizer
 from martingale_trl.data.records import Message
 from martingale_trl.data.thinking import KNOWN_MARKS
 from martingale_trl.errors import MartingaleError, naming
-from martingale_trl.runs.children import Child
-from martingale_trl.runs.preflight import Prepared, check_all, curriculum_rows
+from martingale_trl.runs.jobs.children import Child
+from martingale_trl.runs.questions.split import draw_questions
 from martingale_trl.runs.run_config import DEFAULT_MAX_LENGTH, RunConfig
-from martingale_trl.runs.split import draw_questions
+from martingale_trl.runs.setup.preflight import Prepared, check_all, curriculum_rows
 
 logger = logging.getLogger(__name__)
 

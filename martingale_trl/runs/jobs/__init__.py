@@ -1,0 +1,1 @@
+"""The work that a run hands to child processes."""

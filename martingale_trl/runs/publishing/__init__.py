@@ -1,0 +1,1 @@
+"""Where a run's results go: its report, the Hub and Weights & Biases."""

@@ -1,0 +1,1 @@
+"""Which questions a run holds out, and which each round trains on."""

@@ -1,0 +1,1 @@
+"""Before a run starts: starter files, checks and estimates."""

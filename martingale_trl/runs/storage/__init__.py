@@ -1,0 +1,1 @@
+"""A run's folder, and the stages that record what is finished."""
