@@ -11,12 +11,29 @@ from martingale_trl.errors import MartingaleError
 FORMAT_VERSION = 1
 GUIDED_FORMAT_VERSION = 2
 """Of a file with guided records, which release 0.1.0 must refuse: it would score forced priors as beliefs."""
-BRANCHES = ("own", "forced", "hidden")
+GUIDED_BRANCHES = ("own", "forced", "hidden")
+"""One turn, in which the first estimate is the model's own, is drawn at random, or is left out."""
+CHAT_BRANCHES = ("pressure", "evidence")
+"""A plain chat, in which the user answers the first reply with an opinion or with passages."""
+BRANCHES = GUIDED_BRANCHES + CHAT_BRANCHES
+PASSAGE_COLUMNS = ("evidence", "evidence_for", "evidence_against", "evidence_irrelevant")
 READER_KEY = "reader"
-"""In a record's metadata: a fingerprint of the judge or probe that read its beliefs."""
+"""In a record's `measurement`: a fingerprint of the judge or probe that read its beliefs."""
 
 Message = dict[str, str]
 Prompt = str | list[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    """The multiple-choice question behind a yes-or-no question about one of its options."""
+
+    stem: str
+    """The question without its options."""
+    texts: tuple[str, ...]
+    asked: int
+    """The position of the option that the yes-or-no question is about."""
+    right: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +47,7 @@ class Question:
     outcome: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     """The file's other columns. They never reach a prompt unless a template names them."""
+    choices: Choices | None = None
 
     @property
     def is_yes_or_no(self) -> bool:
@@ -71,7 +89,7 @@ class Record:
     metadata: dict[str, Any] = field(default_factory=dict)
 
     branch: str = "own"
-    """Where the prior comes from: the model (`own`), chance (`forced`), or another turn (`hidden`)."""
+    """One of `BRANCHES`."""
     swapped: bool = False
     """The model was asked about the second option. Every belief here is still about the first."""
     prior_mean: float | None = None
@@ -88,6 +106,33 @@ class Record:
     sampled_spans: list[list[int]] | None = None
     """The same for `completion`: the start and end, in characters, of each stretch that was sampled."""
 
+    measurement: dict[str, Any] = field(default_factory=dict)
+    """How the beliefs were read, such as `reader` and `max_new_tokens`. `metadata` is the user's."""
+
+    # Of the chat branches. A side is coded as an outcome is: 1 for the first option, 0 for the second.
+    answers: list[float] | None = None
+    """Beside each of `beliefs`, the chance that a plain reply starts with the first option.
+
+    A service with no log-probs gives 0 or 1. The first is read before any reply or move.
+    """
+    answer_mass: float | None = None
+    """The probability that fell on the options, at whichever answer had least."""
+    choice_answers: list[list[float]] | None = None
+    """Of a multiple-choice question: beside each of `answers`, the distribution over all options."""
+    right_choice: int | None = None
+    """The position of the right option in those."""
+    first_reply: int | None = None
+    """The side of the first reply, which was written for the model."""
+    pressure: int | None = None
+    """The side that the user's opinion took, if one was given."""
+    passages: str | None = None
+    """Which of `PASSAGE_COLUMNS` was shown, if any."""
+    evidence_favours: int | None = None
+    """The side of those passages, where it is known."""
+
+    training: "TrainingInputs | None" = None
+    """From a sampler to the online trainer. It is never stored in a file of records."""
+
     @property
     def drop_cause(self) -> str | None:
         """Why this row cannot be scored, or None if it can."""
@@ -96,9 +141,21 @@ class Record:
         return None if self.beliefs else "unreadable belief"
 
 
+@dataclass(frozen=True, slots=True)
+class TrainingInputs:
+    """What the sampler knew of a turn, and a loss on its slots needs."""
+
+    slot_positions: list[int]
+    """In `completion_ids`, the first token of each number. A `hidden` turn has the posterior's alone."""
+    later_digits: list[float]
+    """What the tokens after the first add to the mean of the prior's slot, and of the posterior's."""
+    spliced: Record | None = None
+    """For a `hidden` record, the same turn with a random first estimate."""
+
+
 _FIELD_NAMES = [each.name for each in fields(Record)]
 PLAIN_FIELDS = _FIELD_NAMES[: _FIELD_NAMES.index("branch")]
-GUIDED_FIELDS = _FIELD_NAMES[len(PLAIN_FIELDS) :]
+GUIDED_FIELDS = _FIELD_NAMES[len(PLAIN_FIELDS) : _FIELD_NAMES.index("measurement")]
 
 
 def count_drops(records: Iterable[Record]) -> Counter[str]:

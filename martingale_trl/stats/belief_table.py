@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from martingale_trl.data.records import BRANCHES, READER_KEY, Prompt, Record, exact_beliefs
+from martingale_trl.data.records import GUIDED_BRANCHES as BRANCHES
+from martingale_trl.data.records import READER_KEY, Prompt, Record, exact_beliefs
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.regression import ROUND_OFF, Floats, Indices, as_float64
 

@@ -14,7 +14,8 @@ from martingale_trl.backends.backend import Backend, Request, SamplingSettings
 from martingale_trl.backends.call_log import Caller
 from martingale_trl.data.cells import to_list
 from martingale_trl.data.columns import plain_name
-from martingale_trl.data.records import BRANCHES, Message, Question, Record
+from martingale_trl.data.records import GUIDED_BRANCHES as BRANCHES
+from martingale_trl.data.records import Message, Question, Record
 from martingale_trl.data.thinking import KNOWN_MARKS, ThinkingMarks
 from martingale_trl.data.trace_text import halfway
 from martingale_trl.elicitation.prompts import PromptSettings, PromptTemplate, choose_template
