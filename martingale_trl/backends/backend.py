@@ -15,14 +15,22 @@ import numpy as np
 from martingale_trl.data.records import Message
 from martingale_trl.errors import MartingaleError
 
+REASONING_TOKENS = 512
+THINKING_TOKENS = 2500
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingSettings:
     """The whole of how tokens are drawn: backends add no top-k and no penalty."""
 
     temperature: float = field(default=0.6, metadata={"help": "the sampling temperature; 0 is greedy"})
-    top_p: float = field(default=0.95, metadata={"help": "nucleus sampling; use 1 for rollouts to train on"})
-    max_new_tokens: int = field(default=2500, metadata={"help": "the most tokens sampled for one trace"})
+    top_p: float = field(default=1.0, metadata={"help": "nucleus sampling; rollouts to train on need 1"})
+    max_new_tokens: int | None = field(
+        default=None,
+        metadata={
+            "help": "the most tokens sampled for one trace (default: 512, or 2,500 for a thinking model)"
+        },
+    )
     seed: int = field(default=0, metadata={"help": "with a row's id and prompt, it decides the draws"})
     stop_at_answer: bool = field(
         default=True, metadata={"help": 'end a trace after its first line "Final answer: P = X"'}
@@ -33,8 +41,12 @@ class SamplingSettings:
             raise MartingaleError(f"temperature is {self.temperature}: give 0 (greedy) or more")
         if not 0 < self.top_p <= 1:
             raise MartingaleError(f"top_p is {self.top_p}: give a value above 0 and at most 1")
-        if self.max_new_tokens < 1:
+        if self.token_limit < 1:
             raise MartingaleError(f"max_new_tokens is {self.max_new_tokens}: give 1 or more")
+
+    @property
+    def token_limit(self) -> int:
+        return REASONING_TOKENS if self.max_new_tokens is None else self.max_new_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +54,6 @@ class JudgeSettings(SamplingSettings):
     """Greedy. No record stores these, so a service that takes no temperature may use its own."""
 
     temperature: float = 0.0
-    top_p: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,9 @@ class BackendConfig:
     )
     batch_size: int | None = field(default=None, metadata={"help": "rows or requests under way at once"})
     load_in_4bit: bool | None = field(default=None, metadata={"help": "quantise with bitsandbytes"})
+    chat_template_kwargs: dict[str, Any] | None = field(
+        default=None, metadata={"help": 'arguments of the chat template, such as {"enable_thinking": false}'}
+    )
     backend_options: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "further arguments of the backend's class"}
     )

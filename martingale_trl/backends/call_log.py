@@ -137,9 +137,8 @@ class Caller:
     def generate(
         self, backend: Backend, requests: Sequence[Request], settings: SamplingSettings
     ) -> list[Answer]:
-        return self._answer(
-            backend, requests, asdict(settings), lambda missing: backend.generate(missing, settings)
-        )
+        how = asdict(settings) | {"max_new_tokens": settings.token_limit}
+        return self._answer(backend, requests, how, lambda missing: backend.generate(missing, settings))
 
     def next_tokens(self, backend: Backend, requests: Sequence[Request]) -> list[Answer]:
         return self._answer(backend, requests, "next_tokens", backend.next_tokens)

@@ -79,10 +79,14 @@ class OpenAIBackend:
         timeout: float = 600,
         max_retries: int = 6,
         extra_body: dict[str, Any] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
         if batch_size < 1:
             raise MartingaleError(f"batch_size is {batch_size}: give 1 or more")
-        self._extra_body = extra_body or {}
+        self._extra_body = dict(extra_body or {})
+        if chat_template_kwargs:
+            given = self._extra_body.get("chat_template_kwargs") or {}
+            self._extra_body["chat_template_kwargs"] = given | chat_template_kwargs
         for name, value in self._extra_body.items():
             if name in _OURS and (name, value) != ("seed", None):
                 raise MartingaleError(f"extra_body may not set {name}: the sampling settings decide it")
@@ -252,7 +256,7 @@ class OpenAIBackend:
         """One chat completion, in the dialect that this server takes."""
         seed = request.seed(settings) if self._takes_seed else None
         body: dict[str, Any] = {"model": served.name, "messages": request.messages, "seed": seed}
-        body |= served.neutral_sampling | fields | {self._limit_field: settings.max_new_tokens}
+        body |= served.neutral_sampling | fields | {self._limit_field: settings.token_limit}
         if not (self._fixed_sampling and _may_leave_out(settings)):
             # Top-p does nothing to a greedy draw, and some services refuse the two together.
             body |= {

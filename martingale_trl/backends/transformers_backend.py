@@ -89,7 +89,7 @@ class TransformersBackend(TokenizingBackend):
             ends[row.index] = self._chat.early_end(request, settings, row.prompt_ids, ids, len(ids) - 1)
             if ends[row.index] is not None:
                 return "answer"
-            limit = min(settings.max_new_tokens, context - len(row.prompt_ids))
+            limit = min(settings.token_limit, context - len(row.prompt_ids))
             return "length" if len(ids) >= limit else None
 
         rows = [

@@ -137,7 +137,7 @@ class VLLMBackend(TokenizingBackend):
         }
         jobs = {}
         for index, ids in prompts.items():
-            limit = min(settings.max_new_tokens, self._engine.context - len(ids))
+            limit = min(settings.token_limit, self._engine.context - len(ids))
             jobs[index] = ids, shared | {"max_tokens": limit, "seed": requests[index].seed(settings)}
 
         def early_end(index: int, ids: list[int], checked: int) -> int | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,26 @@ _PIECES, _PIECE_BYTES = 64, 4096
 
 def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], within: str = "") -> list[str]:
+    """One clause for each difference between stored settings and today's. Nested names are joined by dots.
+
+    They are compared as JSON would store them, and a name that is missing counts as None.
+    """
+    changes = []
+    for name in {**before, **now}:
+        old, new = (json.loads(json.dumps(each.get(name), default=str)) for each in (before, now))
+        if isinstance(old, dict) and isinstance(new, dict):
+            changes += changed_settings(old, new, f"{within}{name}.")
+        elif old != new:
+            changes.append(f"`{within}{name}` was {_short(old)} and is now {_short(new)}")
+    return changes
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 70 else f"{text[:67]}..."
 
 
 def source_fingerprint(source: str) -> str:
