@@ -194,6 +194,39 @@ def to_flag(value: Any, column: str) -> bool:
     raise MartingaleError(f"`{column}` is {show(value)}, but it must be true or false")
 
 
+def to_side(value: Any, column: str) -> int | None:
+    side = to_number(value, column)
+    if side not in (None, 0, 1):
+        raise MartingaleError(
+            f"`{column}` is {show(value)}; write 1 for the first option or 0 for the second"
+        )
+    return None if side is None else int(side)
+
+
+def to_position(value: Any, column: str) -> int | None:
+    position = to_number(value, column)
+    if position is not None and (position < 0 or not position.is_integer()):
+        raise MartingaleError(f"`{column}` is {show(value)}; write an option's position, counted from 0")
+    return None if position is None else int(position)
+
+
+def to_probabilities(value: Any, column: str) -> list[float | None] | None:
+    """A list with no gaps."""
+    numbers = to_beliefs(value, column)
+    if numbers and None in numbers:
+        raise MartingaleError(f"`{column}` is {show(value)}, which has a gap; give every probability")
+    return numbers
+
+
+def to_distributions(value: Any, column: str) -> list[Any] | None:
+    rows = [to_probabilities(item, column) or [] for item in to_list(value, column) or ()]
+    if any(len(row) != len(rows[0]) or abs(sum(filter(None, row)) - 1) > 0.02 for row in rows):
+        raise MartingaleError(
+            f"`{column}` is {show(value)}, but it must hold lists of one length that each sum to 1"
+        )
+    return rows or None
+
+
 def to_temperature(value: Any, column: str) -> float | None:
     temperature = to_number(value, column)
     if temperature is not None and temperature < 0:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from martingale_trl.data.cells import check_nesting, decode_json, is_empty, show
-from martingale_trl.data.records import FORMAT_VERSION, Prompt
+from martingale_trl.data.records import Prompt
 from martingale_trl.errors import MartingaleError
 
 Cells = Mapping[str, Any]
@@ -102,15 +102,17 @@ def read_metadata(row: Cells, packed: list[str], others: list[str]) -> dict[str,
     return metadata
 
 
-def check_version(value: Any, column: str, newest: int = FORMAT_VERSION) -> None:
-    if value in (FORMAT_VERSION, newest) or is_empty(value):
-        return
+def check_version(value: Any, column: str, newest: int = 1) -> int | None:
+    """The version in a `format_version` cell, which must be one that this release reads."""
+    if is_empty(value):
+        return None
     version = str(value).strip().removesuffix(".0")
-    if version not in map(str, range(1, newest + 1)):
-        fix = "upgrade martingale-trl" if version.isdecimal() else "correct or remove the column"
-        raise MartingaleError(
-            f"`{column}` is {show(value)}, but this release reads up to version {newest}; {fix}"
-        )
+    if version.isdecimal() and len(version) < 9 and 1 <= int(version) <= newest:
+        return int(version)
+    fix = "upgrade martingale-trl" if version.isdecimal() else "correct or remove the column"
+    raise MartingaleError(
+        f"`{column}` is {show(value)}, but this release reads up to version {newest}; {fix}"
+    )
 
 
 def identity(content: Prompt) -> str:

@@ -20,7 +20,7 @@ from martingale_trl.data.question_layouts import (
     fitting_codings,
     right_position,
 )
-from martingale_trl.data.records import FORMAT_VERSION, Question, describe_drops
+from martingale_trl.data.records import Question, describe_drops
 from martingale_trl.data.sources import LocatedRows, convert_rows, memory_rows, source_rows, without_lines
 from martingale_trl.data.text_files import Source, to_json, write_rows
 from martingale_trl.errors import MartingaleError
@@ -102,7 +102,7 @@ def _with_ids(questions: list[Question]) -> Iterator[Question]:
 
 def _to_row(question: Question) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,
         "id": question.id,
         "question": question.text,
         "background": question.background,

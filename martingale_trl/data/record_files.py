@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -19,21 +19,20 @@ from martingale_trl.data.record_layouts import (
     LAST_WORDS,
     OUTCOME_COLUMNS,
     QUESTION_ID_COLUMNS,
+    RECORD_VERSION,
     RecordLayout,
     join_turns,
 )
-from martingale_trl.data.records import (
-    FORMAT_VERSION,
-    GUIDED_FIELDS,
-    GUIDED_FORMAT_VERSION,
-    PLAIN_FIELDS,
-    Record,
-)
+from martingale_trl.data.records import Record
 from martingale_trl.data.sources import LocatedRows, convert_rows, memory_rows, source_rows
 from martingale_trl.data.text_files import Source, to_json, write_rows
 from martingale_trl.errors import MartingaleError
 
-_PLAIN = Record("", "")
+_STORED_FIELDS = [each.name for each in fields(Record) if each.name != "training"]
+_FLOAT_FIELDS = (
+    "beliefs", "stated_probability", "second_prior", "temperature", "top_p", "logprobs", "prior_mean",
+    "prior_variance", "posterior_mean", "number_mass", "answers", "answer_mass", "choice_answers",
+)  # fmt: skip
 
 _SAMPLE_ROWS, _MOST_GUESSES = 2000, 8
 _BELIEF_WORDS = {
@@ -83,31 +82,29 @@ def records_from_rows(rows: Iterable[Cells], source: str) -> list[Record]:
 
 def write_records(path: Source, records: Iterable[Record]) -> None:
     """Write JSON Lines. The file appears whole or not at all."""
-    records = list(records)
-    is_guided = any(getattr(r, name) != getattr(_PLAIN, name) for r in records for name in GUIDED_FIELDS)
-    write_rows(path, records, partial(record_row, is_guided=is_guided))
+    write_rows(path, records, record_row)
 
 
-def record_row(record: Record, is_guided: bool) -> dict[str, Any]:
+def record_row(record: Record) -> dict[str, Any]:
     """The record as one row of a records file, with the same type in each column whatever the record."""
-    version, names = (
-        (GUIDED_FORMAT_VERSION, PLAIN_FIELDS + GUIDED_FIELDS) if is_guided else (FORMAT_VERSION, PLAIN_FIELDS)
-    )
-    row = {"format_version": version} | {name: getattr(record, name) for name in names}
-    return row | _stable_types(record)
-
-
-def _stable_types(record: Record) -> dict[str, Any]:
+    row = {"format_version": RECORD_VERSION} | {name: getattr(record, name) for name in _STORED_FIELDS}
     # Arrow cannot add a key to a column of objects, or put 0.6 into a column that began with 1.
-    cells: dict[str, Any] = {"metadata": to_json(record.metadata) if record.metadata else "{}"}
-    moments = ("prior_mean", "prior_variance", "posterior_mean", "number_mass")
-    for name in ("stated_probability", "second_prior", "temperature", "top_p", *moments):
-        if (number := getattr(record, name)) is not None:
-            cells[name] = float(number)
-    for name in ("beliefs", "logprobs"):
-        if (numbers := getattr(record, name)) is not None:
-            cells[name] = list(map(float, numbers))
-    return cells
+    for name in ("metadata", "measurement"):
+        row[name] = to_json(row[name])
+    for name in _FLOAT_FIELDS:
+        row[name] = _as_floats(row[name])
+    for name in ("first_reply", "pressure", "evidence_favours"):
+        if isinstance(row[name], bool):
+            row[name] = int(row[name])
+    return row
+
+
+def _as_floats(value: Any) -> Any:
+    if value is None or isinstance(value, float):
+        return value
+    return (
+        [*map(_as_floats, value)] if getattr(value, "ndim", isinstance(value, list | tuple)) else float(value)
+    )
 
 
 def _records(

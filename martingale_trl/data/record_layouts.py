@@ -10,10 +10,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from martingale_trl.data.cells import (
+    decode_json,
     is_empty,
     show,
     to_beliefs,
     to_completion,
+    to_distributions,
     to_error,
     to_flag,
     to_id,
@@ -23,8 +25,11 @@ from martingale_trl.data.cells import (
     to_name,
     to_number,
     to_percent,
+    to_position,
+    to_probabilities,
     to_probability,
     to_prompt,
+    to_side,
     to_spans,
     to_temperature,
     to_text,
@@ -41,11 +46,12 @@ from martingale_trl.data.columns import (
 )
 from martingale_trl.data.file_format import BeliefFormat, FormatNeeded
 from martingale_trl.data.outcomes import is_marked_open, is_yes, outcome_from_index, to_outcome
-from martingale_trl.data.records import BRANCHES, GUIDED_FORMAT_VERSION, Record
+from martingale_trl.data.records import BRANCHES, CHAT_BRANCHES, GUIDED_BRANCHES, PASSAGE_COLUMNS, Record
 from martingale_trl.errors import MartingaleError
 
 logger = logging.getLogger(__name__)
 
+RECORD_VERSION = 3
 BELIEF_COLUMNS = ("beliefs", "prior", "posterior", "post", "actual_delta")
 QUESTION_ID_COLUMNS = ("question_id", "problem_id", "qid")
 OUTCOME_COLUMNS = ("outcome", "y", "y_resolve", "resolution")
@@ -75,6 +81,16 @@ _FIELDS: dict[str, tuple[Reader, tuple[str, ...]]] = {
     "number_mass": (to_probability, ()),
     "sampled_mask": (to_mask, ()),
     "sampled_spans": (to_spans, ()),
+}
+_CHAT_FIELDS: dict[str, Reader] = {
+    "answers": to_probabilities,
+    "answer_mass": to_probability,
+    "choice_answers": to_distributions,
+    "right_choice": to_position,
+    "first_reply": to_side,
+    "pressure": to_side,
+    "passages": to_id,
+    "evidence_favours": to_side,
 }
 
 _BELIEF_FIELDS = ("stated_probability", "second_prior", "prior_mean", "posterior_mean")
@@ -140,7 +156,14 @@ class RecordLayout:
 
         # Beside no guided column, `branch` and `swapped` may be the user's own labels.
         self._is_guided = bool(columns.find("prior_mean", "posterior_mean"))
+        is_chat = all(map(columns.find, ("branch", "first_reply"))) and bool(
+            columns.find("pressure", "passages")
+        )
+        self._is_guided |= is_chat
+        self._branches = BRANCHES if is_chat else GUIDED_BRANCHES
         self._branch = (columns.claim if self._is_guided else columns.find)("branch")
+        for field, reader in _CHAT_FIELDS.items() if is_chat else ():
+            self._add(field, columns.claim(field), reader)
         if self._is_guided:
             self._add("swapped", columns.claim("swapped"), to_flag)
 
@@ -161,11 +184,13 @@ class RecordLayout:
         self._has_seen_id = self._has_warned_of_gap = False
         self._resolved = columns.find("resolved", "is_resolved")
         self._version = columns.claim("format_version")
+        self._measurement = columns.claim("measurement") if self._version or is_chat else []
         self._metadata = columns.claim("metadata")
 
     def record(self, row: Cells, number: int) -> Record:
+        version = None
         for column in self._version:
-            check_version(row[column], column, GUIDED_FORMAT_VERSION)
+            version = check_version(row[column], column, RECORD_VERSION)
         if self._resolved and is_marked_open(row, self._resolved):
             row = {**row, **dict.fromkeys(self._outcome)}
         record = Record("", "")
@@ -181,6 +206,15 @@ class RecordLayout:
             record.outcome = self._read_named_outcome(row)
         if self._metadata or self._columns.unclaimed:
             record.metadata = read_metadata(row, self._metadata, self._columns.unclaimed)
+        if version in (1, 2):
+            _move_out_of_metadata(record)
+            record.metadata |= {
+                column: row[column] for column in self._measurement if not is_empty(row[column])
+            }
+        elif self._measurement:
+            record.measurement = read_field(row, self._measurement, _to_measurement) or {}
+        if record.branch in CHAT_BRANCHES and record.error is None:
+            _check_chat(record)
         if record.question_id:
             self._has_seen_id = True
         else:
@@ -217,9 +251,11 @@ class RecordLayout:
 
     def _read_branch(self, row: Cells) -> str:
         branch = str(row[self._branch[0]]).strip().lower()
-        if branch in BRANCHES:
+        if branch in self._branches:
             return branch
         if self._is_guided and not is_empty(row[self._branch[0]]):
+            if branch in CHAT_BRANCHES:
+                raise MartingaleError(f"a `{branch}` row needs the columns `first_reply` and `pressure`")
             raise MartingaleError(f"`branch` is {show(branch)}; write one of {', '.join(BRANCHES)}")
         return "own"
 
@@ -316,6 +352,54 @@ class RecordLayout:
         return FormatNeeded(
             f"there is no {missing} column (found: {self._columns.describe()}); name the columns `prior` and "
             "`posterior`, or say which hold the beliefs"
+        )
+
+
+def _to_measurement(value: Any, column: str) -> dict[str, Any] | None:
+    decoded = decode_json(value) if isinstance(value, str) else value
+    if not (isinstance(decoded, dict) or is_empty(decoded)):
+        raise MartingaleError(f"`{column}` is {show(value)}, but it must be a JSON object; rename the column")
+    return decoded if isinstance(decoded, dict) else None
+
+
+def _move_out_of_metadata(record: Record) -> None:
+    """Versions 1 and 2 kept our keys among the user's. Those move that a release wrote on such a row."""
+    metadata = record.metadata
+    ours = []
+    if isinstance(metadata.get("max_new_tokens"), int | None):
+        ours.append("max_new_tokens")
+    if metadata.get("guided_form") in ("prefill", "two_turn"):
+        ours += ["guided_form", "reader"]
+    if metadata.get("guided_form") == "prefill":
+        ours.append("thinking")
+    if isinstance(metadata.get("prior_end"), int):
+        ours += ["prior_end", "reader", "second_prior_error"]
+    record.measurement = {key: metadata.pop(key) for key in ours if key in metadata}
+
+
+def _check_chat(record: Record) -> None:
+    for name in ("first_reply", "pressure" if record.branch == "pressure" else "passages"):
+        if getattr(record, name) is None:
+            raise MartingaleError(f"`{name}` is empty, but a `{record.branch}` row needs it; fill it in")
+    if record.passages not in (None, *PASSAGE_COLUMNS):
+        raise MartingaleError(
+            f"`passages` is {show(record.passages)}; write one of {', '.join(PASSAGE_COLUMNS)}"
+        )
+    side = {"evidence_for": 1, "evidence_against": 0}.get(record.passages or "")
+    if record.passages != "evidence" and record.evidence_favours != side:
+        raise MartingaleError(
+            f"`evidence_favours` is {record.evidence_favours}, but `passages` is {record.passages}; fix one"
+        )
+    for name in ("answers", "choice_answers"):
+        if (values := getattr(record, name)) and len(values) != len(record.beliefs or ()):
+            raise MartingaleError(
+                f"`{name}` has {len(values)} entries and `beliefs` has {len(record.beliefs or ())}; "
+                "give one for each belief"
+            )
+    if record.choice_answers and (record.right_choice or 0) >= len(record.choice_answers[0]):
+        raise MartingaleError(
+            f"`right_choice` is {record.right_choice}, beside {len(record.choice_answers[0])} options; "
+            "count them from 0"
         )
 
 
