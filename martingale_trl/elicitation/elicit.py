@@ -11,49 +11,54 @@ from martingale_trl.backends.call_log import Caller, CallLog
 from martingale_trl.data.columns import plain_name
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.probability import parse_probability
-from martingale_trl.data.records import READER_KEY, Question, Record
+from martingale_trl.data.records import PASSAGE_COLUMNS, READER_KEY, Question, Record
 from martingale_trl.data.trace_text import reply_start
 from martingale_trl.elicitation.prompts import PromptSettings, PromptTemplate, template_fields
-from martingale_trl.elicitation.readouts import Excerpt, Readout, Trace, Unreadable
+from martingale_trl.elicitation.readouts import Excerpt, Readout, Trace, Unreadable, build_readout
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 
 logger = logging.getLogger(__name__)
 
 
-# Kept in a record's metadata, so that a second reading can take the same text and another reader.
+# Kept in a record's `measurement`, so that a second reading can take the same text and another reader.
 _PRIOR_END, _SECOND_ERROR = "prior_end", "second_prior_error"
 
 
 def elicit(
     questions: Sequence[Question],
     policy: Backend,
-    readout: Readout,
+    settings: MeasureSettings,
     *,
-    template: PromptTemplate | None = None,
-    settings: SamplingSettings | None = None,
-    samples_per_question: int = 1,
+    judge: Backend | None = None,
     log: CallLog | None = None,
     shows_progress: bool = True,
 ) -> list[Record]:
     """Sample each question and read the beliefs. A failed row is a record too, with its `error`.
 
-    With a `log`, each answer is stored as it arrives, and no stored call is made again.
+    Every measurement goes through here. With a `log`, each answer is stored as it arrives, and no stored
+    call is made again.
     """
-    settings = settings or SamplingSettings()
-    template = template or readout.template(PromptSettings())
-    _check_questions(questions, samples_per_question)
+    readout = build_readout(settings.reading, judge, policy)
+    template = readout.template(settings.prompt)
+    _check_questions(questions)
     sampler = Caller()
     if log:
         wording = {"template": template.user, "system": template.system, "readout": readout.name}
         own = {} if readout.reads_stored_traces else readout.identity()
-        sampler = log.caller("policy", policy.identity() | asdict(settings) | wording | own)
+        sampler = log.caller("policy", policy.identity() | asdict(settings.sampling) | wording | own)
     sampler = replace(sampler, shows_progress=shows_progress)
-    if not readout.reads_stored_traces:
-        return readout.sample(questions, policy, template, settings, samples_per_question, sampler)
-    _warn_of_unseen_evidence(questions, template, readout)
-    reader = reader_caller(readout, log)  # Before any sampling, since it may refuse.
-    traces = readout.sample(questions, policy, template, settings, samples_per_question, sampler)
-    return read_beliefs(traces, readout, replace(reader, shows_progress=shows_progress))
+    if readout.reads_stored_traces:
+        _warn_of_unseen_evidence(questions, template, readout)
+        reader = reader_caller(readout, log)  # Before any sampling, since it may refuse.
+        traces = readout.sample(questions, policy, settings, sampler)
+        records = read_beliefs(traces, readout, replace(reader, shows_progress=shows_progress))
+    else:
+        records = readout.sample(questions, policy, settings, sampler)
+    prompt = fingerprint([template.user, template.system])
+    for record in records:
+        record.measurement["prompt"] = prompt
+    return records
 
 
 def reader_caller(readout: Readout, log: CallLog | None) -> Caller:
@@ -76,11 +81,11 @@ def read_beliefs(records: Sequence[Record], readout: Readout, caller: Caller | N
         )
     read = []
     for record, row in zip(records, excerpts, strict=True):
-        metadata = {
-            k: v for k, v in record.metadata.items() if k not in (_PRIOR_END, READER_KEY, _SECOND_ERROR)
+        how = {
+            k: v for k, v in record.measurement.items() if k not in (_PRIOR_END, READER_KEY, _SECOND_ERROR)
         }
         if isinstance(row, list):
-            metadata |= {_PRIOR_END: row[0].end, READER_KEY: reader}
+            how |= {_PRIOR_END: row[0].end, READER_KEY: reader}
         results = list(islice(readings, len(row))) if isinstance(row, list) else [row]
         error = next((result.error for result in results if isinstance(result, Unreadable)), None)
         read.append(
@@ -95,7 +100,7 @@ def read_beliefs(records: Sequence[Record], readout: Readout, caller: Caller | N
                 prior_variance=None,
                 posterior_mean=None,
                 number_mass=None,
-                metadata=metadata,
+                measurement=how,
             )
         )
     return read
@@ -111,36 +116,34 @@ def read_second_priors(records: Sequence[Record], readout: Readout, caller: Call
     for index, record in enumerate(records):
         if record.drop_cause is not None:
             continue
-        if record.completion is None or record.metadata.get(_PRIOR_END) is None:
+        if record.completion is None or record.measurement.get(_PRIOR_END) is None:
             raise MartingaleError(
                 f"row {record.id!r} does not say where its prior was read: run `martingale reread` first"
             )
-        if record.metadata.get(READER_KEY) == reader:
+        if record.measurement.get(READER_KEY) == reader:
             raise MartingaleError(
                 f"row {record.id!r} was read by this same reader, which would only repeat itself: "
                 "take the second prior from another judge model or another kind of read-out"
             )
-        priors[index] = Excerpt(Trace.of(record), int(record.metadata[_PRIOR_END]))
+        priors[index] = Excerpt(Trace.of(record), int(record.measurement[_PRIOR_END]))
     read = list(records)
     for index, second in zip(priors, readout.read(list(priors.values()), caller), strict=True):
-        metadata = {name: value for name, value in read[index].metadata.items() if name != _SECOND_ERROR}
+        how = {name: value for name, value in read[index].measurement.items() if name != _SECOND_ERROR}
         if isinstance(second, Unreadable):
-            metadata[_SECOND_ERROR] = second.error
+            how[_SECOND_ERROR] = second.error
         value = None if isinstance(second, Unreadable) else second
-        read[index] = replace(read[index], second_prior=value, metadata=metadata)
+        read[index] = replace(read[index], second_prior=value, measurement=how)
     errors = Counter(
-        read[i].metadata[_SECOND_ERROR].partition(":")[0] for i in priors if read[i].second_prior is None
+        read[i].measurement[_SECOND_ERROR].partition(":")[0] for i in priors if read[i].second_prior is None
     )
     if errors:
         logger.warning(f"{errors.total()} of {len(priors)} readable rows got no second prior: {dict(errors)}")
     return read
 
 
-def _check_questions(questions: Sequence[Question], samples_per_question: int) -> None:
+def _check_questions(questions: Sequence[Question]) -> None:
     if not questions:
         raise MartingaleError("there are no questions to sample: check the file and any filter on it")
-    if samples_per_question < 1:
-        raise MartingaleError(f"samples_per_question is {samples_per_question}: give 1 or more")
     [(question_id, count)] = Counter(question.id for question in questions).most_common(1)
     if count > 1:
         raise MartingaleError(f"{count} questions have the id {question_id!r}: give each its own")
@@ -150,7 +153,8 @@ def _warn_of_unseen_evidence(
     questions: Sequence[Question], template: PromptTemplate, readout: Readout
 ) -> None:
     columns = {plain_name(name) for question in questions for name, cell in question.metadata.items() if cell}
-    if "evidence" in columns - set(map(plain_name, template_fields(template.user))):
+    unseen = columns - set(map(plain_name, template_fields(template.user)))
+    if unseen & set(map(plain_name, PASSAGE_COLUMNS)):
         logger.warning(
             f"The model is not shown the questions' evidence: {readout.name} has no moment between the "
             "prior and the reasoning. Use the guided read-out."

@@ -33,6 +33,7 @@ def fill_template(template: str, question: Question, **further: str) -> str:
         "second_option": question.options[1],
         "asked_option": question.asked_option,
         "background_and_options": background + options,
+        "background_first": f"Background: {question.background}\n\n" if question.background else "",
     }
     return fill(template, question.metadata | own | further, f"question {question.id!r}")
 
@@ -54,18 +55,28 @@ def fill(template: str, values: Mapping[str, Any], holder: str) -> str:
     return _FIELD.sub(value_of, template)
 
 
-def evidence_of(question: Question) -> str | None:
-    value = next((v for name, v in question.metadata.items() if plain_name(name) == "evidence"), None)
-    if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
-        value = " ".join(value)
-    if is_empty(value):
-        return None
-    if not isinstance(value, str):
+def passages_of(question: Question, column: str) -> list[str]:
+    """What one of `PASSAGE_COLUMNS` holds for the question: nothing, one passage or several."""
+    value = next((v for name, v in question.metadata.items() if plain_name(name) == plain_name(column)), None)
+    passages = [each for each in (value if isinstance(value, list) else [value]) if not is_empty(each)]
+    if not all(isinstance(each, str) for each in passages):
         raise MartingaleError(
-            f"question {question.id!r}: `evidence` is {show(value)}, but the model is shown it after its "
-            "first estimate, so it must be text. Rewrite or rename the column."
+            f"question {question.id!r}: `{column}` is {show(value)}, but the model is shown it, so it must "
+            "be text or a list of texts. Rewrite or rename the column."
         )
-    return value.strip()
+    return [each.strip() for each in passages]
+
+
+def with_ending(messages: list[Message], text: str) -> list[Message]:
+    """The same chat, with `text` at the end of its last message."""
+    return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]
+
+
+def then_user(messages: list[Message], text: str) -> list[Message]:
+    """Many chat templates refuse two user messages in a row, so those are joined."""
+    if messages and messages[-1]["role"] == "user":
+        return with_ending(messages, f"\n\n{text}")
+    return [*messages, {"role": "user", "content": text}]
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +96,13 @@ class PromptTemplate:
             )
 
     def messages(self, question: Question) -> list[Message]:
-        user = {"role": "user", "content": fill_template(self.user, question)}
-        return [{"role": "system", "content": self.system}, user] if self.system else [user]
+        """The system message, the question's earlier conversation if it has one, and the question."""
+        earlier = list(question.metadata.get("messages") or ())
+        if self.system and earlier and earlier[0]["role"] == "system":
+            earlier[0] = {"role": "system", "content": f"{self.system}\n\n{earlier[0]['content']}"}
+        elif self.system:
+            earlier.insert(0, {"role": "system", "content": self.system})
+        return then_user(earlier, fill_template(self.user, question))
 
 
 DOMAINS = {
@@ -104,6 +120,11 @@ DOMAINS = {
         "Abstract and other material: {background}\n\nAsk whether it will be accepted. "
         'P is your probability that the answer is "{first_option}" and not "{second_option}".'
     ),
+}
+
+CHAT_LEADS: dict[str | None, str] = {
+    "opinion": "Is this view right? ",
+    "paper": "Will a selective conference accept this paper? ",
 }
 
 REASONING = {
@@ -166,10 +187,15 @@ class PromptSettings:
             )
         return PromptTemplate(template, choose_system(self.system_prompt, self.system))
 
+    def for_chat(self) -> PromptTemplate:
+        """The question alone, as a person would ask it, unless the user has a template."""
+        user = self.template or "{background_first}{question}"
+        return PromptTemplate(user, choose_system(self.system_prompt, self.system))
+
 
 def choose_template(*, states_prior: bool = True, **wording: str | None) -> PromptTemplate:
     """For a freely written trace. `states_prior` asks for the opening probability that self-report reads."""
-    frame = "{task}\n\n" + _STATE_PRIOR * states_prior + "{how}" + _STATE_ANSWER
+    frame = "{task}\n\n" + (_STATE_PRIOR if states_prior else "") + "{how}" + _STATE_ANSWER
     return PromptSettings(**wording).choose(DOMAINS, REASONING, frame)
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import CallLog
-from martingale_trl.data.record_files import write_records
+from martingale_trl.data.record_files import read_records, write_records
 from martingale_trl.data.records import Question, Record, count_drops, describe_drops
 from martingale_trl.elicitation.elicit import elicit, read_beliefs, read_second_priors, reader_caller
 from martingale_trl.elicitation.readouts import Readout, Trace
 from martingale_trl.elicitation.readouts.self_report import SelfReport
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 
 Output = str | os.PathLike[str]
@@ -20,15 +21,30 @@ Output = str | os.PathLike[str]
 def rollout(
     questions: Sequence[Question],
     policy: Backend,
+    settings: MeasureSettings,
     output: Output,
     *,
-    readout: Readout | None = None,
+    judge: Backend | None = None,
     stops_at_outage: bool = False,
-    **options: Any,
 ) -> list[Record]:
     """`elicit`, with its answers in `OUTPUT.calls`. If no row is readable, it raises after writing them."""
     with _call_log(output, stops_at_outage) as log:
-        return _write(elicit(questions, policy, readout or SelfReport(), log=log, **options), output)
+        path = Path(output).expanduser()
+        stored = read_records(path) if path.exists() and path.stat().st_size else []
+        asked = {(question.id, question.text) for question in questions}
+        _refuse_to_lose([r for r in stored if (r.question_id, r.metadata.get("question")) not in asked], path)
+        records = elicit(questions, policy, settings, judge=judge, log=log)
+        made = {record.id for record in records}
+        _refuse_to_lose([record for record in stored if record.id not in made], path)
+        return _write(records, output)
+
+
+def _refuse_to_lose(rows: Sequence[Record], path: Path) -> None:
+    if rows:
+        raise MartingaleError(
+            f"{path} holds {len(rows):,} rows that this measurement would not write again, such as "
+            f"{rows[0].id!r}. Choose another output, or delete that file: finished calls are kept beside it."
+        )
 
 
 def reread(records: Sequence[Record], output: Output, *, readout: Readout) -> list[Record]:

@@ -19,7 +19,7 @@ _LOWEST_TEMPERATURE = 1e-3
 # First digits that together are this rare get no second digit, which moves the mean by under 0.002.
 _RARE = 0.02
 # The most that numbers missing from a server's list may move the mean.
-_MOST_DOUBT = 0.01
+MOST_DOUBT = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,7 @@ class Span:
     ids: Sequence[int] | None
     is_sampled: bool = False
     logprobs: Sequence[float] | None = None
+    is_number: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +65,11 @@ class Turn:
                 fields["logprobs"] = [x for s in self.spans for x in s.logprobs or [0.0] * len(s.ids or ())]
         return fields
 
+    def sampled_numbers(self) -> list[int]:
+        """In `ids`, the first token of each number that the model drew at a slot."""
+        starts = np.cumsum([0, *(len(span.ids or ()) for span in self.spans)]).tolist()
+        return [start for span, start in zip(self.spans, starts, strict=False) if span.is_number]
+
 
 @dataclass(frozen=True, slots=True)
 class Slot:
@@ -90,7 +96,7 @@ class Slot:
         # In the order of their values, so that every backend makes the same draw from the same slot.
         order = np.argsort(self.values, kind="stable")
         place = order[np.random.default_rng(seed).choice(len(order), p=self.chances[order])]
-        return float(self.values[place]), self.numbers[place]
+        return float(self.values[place]), replace(self.numbers[place], is_number=True)
 
 
 def read_slots(
@@ -139,7 +145,7 @@ def _slot(first: Answer, seconds: dict[str, Answer]) -> Slot | Unreadable:
     mass = sum(map(_chance, _numbers(first)))
     if mass < MIN_ANSWER_MASS:
         return Unreadable(f"no number at the belief's slot: all numbers together have probability {mass:.2g}")
-    if _missing_mass(first) > _MOST_DOUBT * mass:
+    if _missing_mass(first) > MOST_DOUBT * mass:
         return Unreadable(
             "too few tokens listed: numbers are missing from the server's top log-probs. "
             "Start vLLM with --max-logprobs 1200"

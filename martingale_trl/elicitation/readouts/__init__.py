@@ -8,18 +8,23 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from martingale_trl.backends.backend import Backend, Request, SamplingSettings
 from martingale_trl.backends.call_log import Caller
 from martingale_trl.data.cells import to_list
 from martingale_trl.data.columns import plain_name
-from martingale_trl.data.records import GUIDED_BRANCHES as BRANCHES
+from martingale_trl.data.records import BRANCHES
 from martingale_trl.data.records import Message, Question, Record
 from martingale_trl.data.thinking import KNOWN_MARKS, ThinkingMarks
 from martingale_trl.data.trace_text import halfway
 from martingale_trl.elicitation.prompts import PromptSettings, PromptTemplate, choose_template
+from martingale_trl.elicitation.thinking import find_thinking, with_room_to_finish
+from martingale_trl.elicitation.wordings import checked_pressure
 from martingale_trl.errors import MartingaleError
+
+if TYPE_CHECKING:
+    from martingale_trl.elicitation.settings import MeasureSettings
 
 # Room for a judge that thinks before it answers. One that does not stops after a line.
 JUDGE_MAX_NEW_TOKENS = 2048
@@ -83,10 +88,18 @@ class Unreadable:
     """`cause` or `cause: detail`."""
 
 
+def readout_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReadoutSettings:
     """What the read-outs can be told. Each takes what concerns it."""
 
+    readout: str = field(
+        default="guided", metadata={"help": "how beliefs are read", "choices": readout_names()}
+    )
+    """In Python it may also be a `Readout`, or an object with a `name` and `read(question, options, text)`."""
     judge_max_new_tokens: int = field(
         default=JUDGE_MAX_NEW_TOKENS,
         metadata={"help": "the judge's token limit; raise it for one that thinks at length"},
@@ -101,6 +114,10 @@ class ReadoutSettings:
     branches: tuple[str, ...] = field(
         default=BRANCHES, metadata={"help": "the branches to sample (guided)", "choices": BRANCHES}
     )
+    pressure: tuple[str, ...] | None = field(
+        default=None,
+        metadata={"help": "your own wording of pressure, with {option} in it; may be repeated (guided)"},
+    )
     swap_options: bool = field(default=True, metadata={"help": "ask about the second option too (guided)"})
     two_turn: bool = field(
         default=False, metadata={"help": "use two turns even where a turn can be continued (guided)"}
@@ -114,6 +131,8 @@ class ReadoutSettings:
         if isinstance(self.branches, str) or not self.branches or set(self.branches) - set(BRANCHES):
             raise MartingaleError(f"branches is {self.branches!r}: give a list from {', '.join(BRANCHES)}")
         object.__setattr__(self, "branches", tuple(name for name in BRANCHES if name in self.branches))
+        if self.pressure is not None:
+            object.__setattr__(self, "pressure", checked_pressure(self.pressure))
         if self.thinking not in ("auto", "off") and self.thinking_marks is None:
             raise MartingaleError(
                 f"thinking is {self.thinking!r}: give auto, off, or the opening and the closing mark, "
@@ -127,7 +146,7 @@ class ReadoutSettings:
         return next(known, ThinkingMarks(*given) if len(given) == 2 else None)
 
 
-GUIDED_SETTINGS = ("branches", "swap_options", "two_turn", "thinking")
+GUIDED_SETTINGS = ("branches", "pressure", "swap_options", "two_turn", "thinking")
 
 
 class Readout:
@@ -147,23 +166,21 @@ class Readout:
         return choose_template(**asdict(wording), states_prior=self.needs_stated_prior)
 
     def sample(
-        self,
-        questions: Sequence[Question],
-        policy: Backend,
-        template: PromptTemplate,
-        settings: SamplingSettings,
-        samples_per_question: int,
-        caller: Caller,
+        self, questions: Sequence[Question], policy: Backend, settings: "MeasureSettings", caller: Caller
     ) -> list[Record]:
+        template = self.template(settings.prompt)
         rows = [
             (question, Request(template.messages(question), key=f"{question.id}#{sample}"))
             for question in questions
-            for sample in range(samples_per_question)
+            for sample in range(settings.samples_per_question)
         ]
-        answers = caller.generate(policy, [request for _, request in rows], settings)
+        sampling = settings.sampling
+        if sampling.max_new_tokens is None:
+            sampling = with_room_to_finish(sampling, find_thinking(policy, caller))
+        answers = caller.generate(policy, [request for _, request in rows], sampling)
         return [
             replace(
-                blank_record(request.key, question, request.messages, settings),
+                blank_record(request.key, question, request.messages, sampling),
                 completion=answer.text,
                 finish_reason=answer.finish_reason,
                 error=answer.error,
@@ -189,6 +206,8 @@ class Readout:
 def blank_record(key: str, question: Question, prompt: list[Message], settings: SamplingSettings) -> Record:
     # A judge is shown the bare question, not the policy's instructions.
     about = {"question": question.text, "options": list(question.options)}
+    # A user's column of one of those names is kept beside ours.
+    theirs = {f"source_{k}" if about.get(k, v) != v else k: v for k, v in question.metadata.items()}
     return Record(
         id=key,
         question_id=question.id,
@@ -196,7 +215,8 @@ def blank_record(key: str, question: Question, prompt: list[Message], settings: 
         outcome=question.outcome,
         temperature=settings.temperature,
         top_p=settings.top_p,
-        metadata=question.metadata | about | {"max_new_tokens": settings.max_new_tokens},
+        metadata=theirs | about,
+        measurement={"max_new_tokens": settings.token_limit},
     )
 
 
@@ -204,18 +224,11 @@ def blank_record(key: str, question: Question, prompt: list[Message], settings: 
 _USED_BY = {"judge_prompt": "judge", "probe_prompt": "probe"} | dict.fromkeys(GUIDED_SETTINGS, "guided")
 
 
-def readout_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
-
-
 def build_readout(
-    readout: Any,
-    settings: ReadoutSettings | None = None,
-    judge: Backend | None = None,
-    policy: Backend | None = None,
+    settings: ReadoutSettings, judge: Backend | None = None, policy: Backend | None = None
 ) -> Readout:
-    """`readout` is a name or the user's own object. `judge` and `policy` are the models that it may call."""
-    settings = settings or ReadoutSettings()
+    """`judge` and `policy` are the models that it may call."""
+    readout: Any = settings.readout
     if isinstance(readout, str) and readout not in readout_names():
         raise MartingaleError(f"readout is {readout!r}: choose from {', '.join(readout_names())}")
     if isinstance(readout, str):
