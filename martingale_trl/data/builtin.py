@@ -7,7 +7,8 @@ from martingale_trl.data.records import Question
 from martingale_trl.errors import MartingaleError
 
 PREFIX = "builtin:"
-PARTS = ("train", "validation", "test", "evidence_train", "evidence_test")
+CHAT_PARTS = ("chat_train", "chat_validation", "chat_test")
+PARTS = ("train", "validation", "test", "evidence_train", "evidence_test", *CHAT_PARTS)
 
 
 def builtin_questions(part: str = "test") -> list[Question]:
