@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+from tenacity import wait_none
+
 TOKEN = "hf_standInToken0123456789"
 
 
@@ -50,8 +52,10 @@ class FakeHub(ThreadingHTTPServer):
         if name not in self.repos:
             return 404, {"error": "RepoNotFound"}
         repo = self.repos[name]
-        siblings = [{"rfilename": path} for path in repo.files]
-        return {"id": name, "private": repo.private, "sha": f"{repo.commits:040x}", "siblings": siblings}
+        return {"id": name, "private": repo.private, "sha": f"{repo.commits:040x}"}
+
+    def tree(self, body, name):
+        return [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in self.repos[name].files]
 
     def may_write(self, body, name):
         return {} if self.repos[name].is_writable else (403, {"error": "no write access"})
@@ -116,6 +120,7 @@ _ROUTES = {
     r"POST /api/repos/create": FakeHub.create,
     r"POST /api/validate-yaml": lambda hub, body: {},
     r"GET /api/models/([^/]+/[^/]+)(?:/revision/\w+)?": FakeHub.info,
+    r"GET /api/models/(.+)/tree/\w+": FakeHub.tree,
     r"GET /api/models/(.+)/auth-check/write": FakeHub.may_write,
     r"POST /api/models/(.+)/preupload/main": FakeHub.preupload,
     r"POST /.+\.git/info/lfs/objects/batch": FakeHub.batch,
@@ -176,7 +181,7 @@ def serving_hub(monkeypatch):
         template = f"{hub.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(api, "endpoint", hub.url)
-        monkeypatch.setattr("martingale_trl.runs.publishing.hub._RETRY_SECONDS", (0, 0, 0))
+        monkeypatch.setattr("martingale_trl.runs.publishing.hub._RETRY_WAIT", wait_none())
         try:
             yield hub
         finally:

@@ -100,6 +100,16 @@ def test_a_base_from_the_hub_is_named(hub, trained, tmp_path, stored, revision):
     assert "was not evaluated" in card.text
 
 
+def test_no_config_takes_an_absolute_path_along_whatever_its_key(hub, trained, tmp_path):
+    folder = shutil.copytree(trained[1], tmp_path / "adapter")
+    added = {"made_from": "/home/ann/data", "inner": {"folder": "/home/ann/my runs"}, "sep_token": "/think"}
+    for name in ("adapter_config.json", "tokenizer_config.json"):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | added))
+    push(folder, base_model="/home/ann/base")
+    assert b"/home/ann" not in hub.received
+    assert json.loads(hub.repos["me/calm"].files["tokenizer_config.json"])["sep_token"] == "/think"
+
+
 def test_rollouts_go_when_asked_for(hub, trained):
     folder, settings = trained[1], replace(SETTINGS, push_rollouts=True)
     push(folder, settings, rollouts={"test.jsonl": folder / "rollouts.jsonl"})

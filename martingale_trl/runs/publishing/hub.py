@@ -4,18 +4,16 @@ import json
 import logging
 import os
 import re
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from fnmatch import fnmatchcase
-from functools import partial
-from io import BytesIO
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
+from huggingface_hub import HfApi, ModelInfo, get_token
 from huggingface_hub.errors import HfHubHTTPError, HTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from martingale_trl.data.config_file import read_config
 from martingale_trl.data.records import Record
@@ -34,47 +32,29 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RETRY_SECONDS = (2, 10, 45)
+_RETRY_WAIT = wait_exponential(multiplier=2, exp_base=5)  # 2, 10 and 50 seconds
 
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ["adapter_model.safetensors"]
+_SHARD_INDEX = "model.safetensors.index.json"
+_MODEL_WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors", _SHARD_INDEX]
 # Only these leave a model's folder. It also holds logs, checkpoints and `training_args.bin`.
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors",)
-_MODEL_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
-_ADAPTER_FILES = (*_ADAPTER_WEIGHTS, "adapter_config.json")
-_MODEL_FILES = (
+_ADAPTER_FILES = [*_ADAPTER_WEIGHTS, _ADAPTER_CONFIG]
+_MODEL_FILES = [
     *_MODEL_WEIGHTS,
     "config.json",
     "generation_config.json",
     "configuration_*.py",
     "modeling_*.py",
-)
-_TOKENIZER_FILES = (
+]
+_TOKENIZER_FILES = [
     "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "tekken.json", "*.tiktoken",
     "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json",
     "chat_template.jinja", "additional_chat_templates/*.jinja", "tokenization_*.py",
-)  # fmt: skip
+]  # fmt: skip
 _LOCAL_SETTING = re.compile(r"_?name_or_path|.*_file|cache_dir|token|use_auth_token")
+_ABSOLUTE_PATH = re.compile(r"/[\w.-]+/.*")  # Two levels, since a token may be "/" or "/think".
 _CACHED_MODEL = re.compile(r"models--([^/\\]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
-
-
-@dataclass(frozen=True)
-class Upload:
-    files: dict[str, Path | bytes]
-    """By their names in the repository."""
-    is_adapter: bool
-    base_model: str | None
-    """Its name on the Hub, or None if it exists only locally."""
-
-    def stale_weights(self, repo_id: str, present: Sequence[str]) -> list[str]:
-        """An earlier push's weights that this one does not replace. They could be loaded instead."""
-        own, other = (
-            (_ADAPTER_WEIGHTS, _MODEL_WEIGHTS) if self.is_adapter else (_MODEL_WEIGHTS, _ADAPTER_WEIGHTS)
-        )
-        if _matching(present, other):
-            raise MartingaleError(
-                f"{repo_id} holds {'a full model' if self.is_adapter else 'an adapter'}, and a repository "
-                "cannot hold both kinds, so nothing was pushed. Choose another hub_model_id."
-            )
-        return [name for name in _matching(present, own) if name not in self.files]
 
 
 def push_run(config: RunConfig, hub: HubSettings) -> str:
@@ -128,8 +108,7 @@ def check_hub(settings: HubSettings) -> None:
     if get_token() is None:
         raise MartingaleError("Pushing to the Hub needs a token. Set HF_TOKEN, or run `hf auth login`.")
     fix = "Check the network, HF_TOKEN and hub_model_id."
-    with explained_hub_errors(f"Cannot push to {settings.hub_model_id}", fix):
-        _with_retries(lambda: _check_access(HfApi(), settings))
+    _ask_hub(lambda: _check_access(HfApi(), settings), f"Cannot push to {settings.hub_model_id}", fix)
 
 
 def push_model(
@@ -142,9 +121,7 @@ def push_model(
     method: Mapping[str, Any] | None = None,
     rollouts: Mapping[str, Path] | None = None,
 ) -> str:
-    """Push in one commit, and return the repository's address. Nothing is written locally.
-
-    A failure raises `MartingaleError`. Pushing again is safe.
+    """Returns the repository's address. `folder` is left as it is, and pushing again is safe.
 
     Args:
         folder: Where the trainer saved the adapter or model, and the tokenizer.
@@ -153,38 +130,70 @@ def push_model(
         method: Flat settings for the card, which shows only those on its own list.
         rollouts: Files by their names under `rollouts/`. They go only with `settings.push_rollouts`.
     """
-    upload = model_upload(folder, base_model)
-    comparison = None
-    if before_and_after is not None:
-        alarms = [alarm for change in capabilities if (alarm := change.alarm())]
-        comparison = compare_records(*before_and_after, alarms=alarms)
-        upload.files[PLOT_NAME] = _plot(comparison, *before_and_after)
-    if settings.push_rollouts:
-        if not rollouts:
-            raise MartingaleError("push_rollouts is set, but there are no rollouts to send. Leave it out.")
-        upload.files.update({f"rollouts/{name}": path for name, path in rollouts.items()})
+    if settings.push_rollouts and not rollouts:
+        raise MartingaleError("push_rollouts is set, but there are no rollouts to send. Leave it out.")
+    is_adapter = (folder / _ADAPTER_CONFIG).is_file()
+    if is_adapter:  # It knows its own base, even where the run began with another adapter.
+        base_model = _read_json(folder / _ADAPTER_CONFIG).get("base_model_name_or_path") or base_model
+    base_name, base_revision = _hub_name(base_model)
+    if is_adapter and base_name is None:
+        logger.warning(
+            "The base model is a local folder. Others can use the adapter only if you share it too."
+        )
+    files = _model_files(folder, is_adapter)
+    if rollouts and settings.push_rollouts:
+        files |= {f"rollouts/{name}": path for name, path in rollouts.items()}
 
-    card = partial(
-        model_card,
-        base_model=upload.base_model,
-        is_adapter=upload.is_adapter,
-        comparison=comparison,
-        settings=method or {},
-        capabilities=capabilities,
+    with TemporaryDirectory() as scratch:
+        upload = Path(scratch)
+        _link_without_paths(files, upload, base_name, base_revision)
+        comparison = None
+        if before_and_after is not None:
+            alarms = [alarm for change in capabilities if (alarm := change.alarm())]
+            comparison = compare_records(*before_and_after, alarms=alarms)
+            _save_plot(comparison, *before_and_after, upload / PLOT_NAME)
+
+        def push() -> str:
+            api = HfApi(library_name="martingale-trl")
+            url = api.create_repo(settings.hub_model_id, private=settings.hub_private_repo, exist_ok=True)
+            card = model_card(
+                url.repo_id,
+                base_model=base_name,
+                is_adapter=is_adapter,
+                comparison=comparison,
+                settings=method or {},
+                capabilities=capabilities,
+            )
+            (upload / "README.md").write_text(card, encoding="utf-8")
+            _upload(api, api.model_info(url.repo_id), settings, upload, is_adapter)
+            return str(url)
+
+        fix = f"The result is whole in {folder}. Mend the cause, then run the same command to push again."
+        return _ask_hub(push, f"Could not push to {settings.hub_model_id}", fix)
+
+
+def _ask_hub(work: Callable[[], T], failure: str, fix: str) -> T:
+    """The client retries uploads, but not the calls around them."""
+    retrying = Retrying(
+        retry=retry_if_exception(_is_outage),
+        wait=_RETRY_WAIT,
+        stop=stop_after_attempt(4),
+        before_sleep=lambda state: logger.warning(f"The Hub failed. Next try in {state.upcoming_sleep:g} s."),
+        reraise=True,
     )
-    fix = f"The result is whole in {folder}. Mend the cause, then run the same command to push again."
-    with explained_hub_errors(f"Could not push to {settings.hub_model_id}", fix):
-        return _with_retries(lambda: _commit(settings, upload, card))
-
-
-@contextmanager
-def explained_hub_errors(failure: str, fix: str) -> Iterator[None]:
     try:
-        yield
+        return retrying(work)
     except MartingaleError:
         raise
     except Exception as error:  # The client and its transports raise many kinds, with no common base.
-        raise MartingaleError(f"{failure}: {_cause(error)} {fix}") from None
+        cause = " ".join(str(error).split()).replace(get_token() or "***", "***")
+        raise MartingaleError(f"{failure}: {type(error).__name__}: {cause[:400]} {fix}") from None
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code >= 500 or error.response.status_code in (408, 429)
+    return isinstance(error, HTTPError | json.JSONDecodeError)  # The card's check parses a gateway's page.
 
 
 def _check_access(api: HfApi, settings: HubSettings) -> None:
@@ -206,45 +215,25 @@ def _check_access(api: HfApi, settings: HubSettings) -> None:
         api.auth_check(repo_id, write=True)
 
 
-def _commit(settings: HubSettings, upload: Upload, card: Callable[[str], str]) -> str:
-    api = HfApi(library_name="martingale-trl")
-    url = api.create_repo(settings.hub_model_id, private=settings.hub_private_repo, exist_ok=True)
-    repo = api.model_info(url.repo_id)
+def _upload(api: HfApi, repo: ModelInfo, settings: HubSettings, folder: Path, is_adapter: bool) -> None:
     _refuse_public(repo, settings)
-    files = {**upload.files, "README.md": card(url.repo_id).encode()}
-    deletions = [CommitOperationDelete(name) for name in upload.stale_weights(repo.id, _file_names(repo))]
-    additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-    commit = api.create_commit(
-        url.repo_id, [*deletions, *additions], commit_message="Train with martingale-trl"
+    own, other = (_ADAPTER_WEIGHTS, _MODEL_WEIGHTS) if is_adapter else (_MODEL_WEIGHTS, _ADAPTER_WEIGHTS)
+    if any(filter_repo_objects(api.list_repo_files(repo.id), allow_patterns=other)):
+        raise MartingaleError(
+            f"{repo.id} holds {'a full model' if is_adapter else 'an adapter'}, and a repository "
+            "cannot hold both kinds, so nothing was pushed. Choose another hub_model_id."
+        )
+    # An earlier push's weights are deleted, since they could be loaded in place of these.
+    commit = api.upload_folder(
+        repo_id=repo.id, folder_path=folder, delete_patterns=own, commit_message="Train with martingale-trl"
     )
     # The client skips, without a word, whatever the repository's .gitignore names.
-    if skipped := files.keys() - _file_names(api.model_info(url.repo_id, revision=commit.oid)):
+    sent = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    if skipped := sent - set(api.list_repo_files(repo.id, revision=commit.oid)):
         raise MartingaleError(
-            f"{url.repo_id} did not take {min(skipped)}, so the push is not whole. Remove it from the "
+            f"{repo.id} did not take {min(skipped)}, so the push is not whole. Remove it from the "
             "repository's .gitignore, and run the same command to push again."
         )
-    return str(url)
-
-
-def _with_retries(work: Callable[[], T]) -> T:
-    """The client retries uploads, but not the calls round them. A commit that changes nothing is skipped."""
-    for seconds in _RETRY_SECONDS:
-        try:
-            return work()
-        except (HTTPError, json.JSONDecodeError) as error:  # The card's check parses a gateway's error page.
-            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            if status is not None and status < 500 and status not in (408, 429):
-                raise
-            logger.warning(f"The Hub failed, and is asked again in {seconds} s: {_cause(error)}")
-            time.sleep(seconds)
-    return work()
-
-
-def _cause(error: Exception) -> str:
-    text = " ".join(str(error).split())
-    if token := get_token():
-        text = text.replace(token, "***")
-    return f"{type(error).__name__}: {text[:400]}"
 
 
 def _refuse_public(repo: ModelInfo, settings: HubSettings) -> None:
@@ -254,49 +243,19 @@ def _refuse_public(repo: ModelInfo, settings: HubSettings) -> None:
         )
 
 
-def _file_names(repo: ModelInfo) -> list[str]:
-    return [file.rfilename for file in repo.siblings or ()]
-
-
-def _plot(comparison: Comparison, before: Sequence[Record], after: Sequence[Record]) -> bytes:
+def _save_plot(comparison: Comparison, before: Sequence[Record], after: Sequence[Record], path: Path) -> None:
     shared = on_shared_questions(*map(BeliefTable.from_records, (before, after)))
     samples = dict(zip(("before", "after"), shared, strict=True))
-    picture = BytesIO()
-    update_figure(samples, {"before": comparison.before, "after": comparison.after}).savefig(picture, dpi=130)
-    return picture.getvalue()
+    update_figure(samples, {"before": comparison.before, "after": comparison.after}).savefig(path, dpi=130)
 
 
-def model_upload(folder: Path, base_model: str) -> Upload:
-    is_adapter = (folder / "adapter_config.json").is_file()
-    files = _model_files(folder, is_adapter)
-    if is_adapter:  # It knows its own base, even where the run began with another adapter.
-        base_model = _read_json(folder / "adapter_config.json").get("base_model_name_or_path") or base_model
-    base_name, base_revision = _hub_name(base_model)
-    if base_name is None and is_adapter:
-        logger.warning(
-            "The base model is a local folder. Others can use the adapter only if you share it too."
-        )
-    for name in [name for name in files if name.endswith("config.json")]:
-        config = _without_local_settings(_read_json(folder / name))
-        if name == "adapter_config.json":
-            config |= {
-                "base_model_name_or_path": base_name,
-                "revision": base_revision or config.get("revision"),
-            }
-        files[name] = json.dumps(config, indent=2).encode()
-    return Upload(files, is_adapter, base_name)
-
-
-def _model_files(folder: Path, is_adapter: bool) -> dict[str, Path | bytes]:
-    patterns = (*(_ADAPTER_FILES if is_adapter else _MODEL_FILES), *_TOKENIZER_FILES)
-    files: dict[str, Path | bytes] = {
-        path.relative_to(folder).as_posix(): path
-        for pattern in patterns
-        for path in sorted(folder.glob(pattern))
-    }
-    needed = list(_ADAPTER_FILES) if is_adapter else ["config.json", "model.safetensors"]
-    if (index := folder / "model.safetensors.index.json").name in files:
-        needed = ["config.json", *_read_json(index).get("weight_map", {}).values()]
+def _model_files(folder: Path, is_adapter: bool) -> dict[str, Path]:
+    """By their names in the repository."""
+    patterns = (_ADAPTER_FILES if is_adapter else _MODEL_FILES) + _TOKENIZER_FILES
+    files = {path.relative_to(folder).as_posix(): path for each in patterns for path in folder.glob(each)}
+    needed = _ADAPTER_FILES if is_adapter else ["config.json", "model.safetensors"]
+    if _SHARD_INDEX in files:
+        needed = ["config.json", *_read_json(files[_SHARD_INDEX]).get("weight_map", {}).values()]
     if missing := [name for name in (*needed, "tokenizer_config.json") if name not in files]:
         raise MartingaleError(
             f"{folder} has no {missing[0]}, so it is not a whole model. Nothing was pushed."
@@ -304,8 +263,19 @@ def _model_files(folder: Path, is_adapter: bool) -> dict[str, Path | bytes]:
     return files
 
 
-def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+def _link_without_paths(
+    files: Mapping[str, Path], upload: Path, base: str | None, revision: str | None
+) -> None:
+    """Fill `upload` with links to the files, and with copies of the configs that name nothing local."""
+    for name, path in files.items():
+        (upload / name).parent.mkdir(exist_ok=True)
+        if not name.endswith("config.json"):
+            (upload / name).symlink_to(path.resolve())
+            continue
+        config = _without_local_settings(_read_json(path))
+        if name == _ADAPTER_CONFIG:
+            config |= {"base_model_name_or_path": base, "revision": revision or config.get("revision")}
+        (upload / name).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def _hub_name(model: str) -> tuple[str | None, str | None]:
@@ -319,7 +289,7 @@ def _without_local_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_local_settings(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if not (isinstance(value, str) and _LOCAL_SETTING.fullmatch(key))
+        if not (isinstance(value, str) and (_LOCAL_SETTING.fullmatch(key) or _ABSOLUTE_PATH.fullmatch(value)))
     }
 
 
