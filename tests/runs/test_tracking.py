@@ -86,6 +86,23 @@ def test_one_run_holds_curves_figures_plots_and_traces(tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
 
 
+@pytest.mark.parametrize("traces", [{}, {"traces": 1}], ids=["default", "asked"])
+def test_text_goes_only_when_asked_for_and_folders_never(tmp_path, traces):
+    config = {
+        "model": "/home/FOLDER/base",
+        "prompt": {"template": "TEXT:{question}", "system": "TEXT", "system_prompt": "critical"},
+        "judge_prompt": "TEXT{reasoning}",
+        "training": {"notes": ["some TEXT"], "beta": 0.1},
+    }
+    records = [replace(record, prompt="TEXT", completion="TEXT") for record in EVALUATIONS[0]]
+    with Tracker(WandbSettings(mode="offline", **traces), tmp_path, config) as tracker:
+        tracker.log_evaluation(0, records)
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert (tracker.fault, b"TEXT" in written, b"FOLDER" in written) == (None, bool(traces), False)
+    sent = as_dict(item for each in read_log(only_run(tmp_path)) for item in each.config.update)
+    assert (sent["model"], sent["prompt"]["system_prompt"]) == ("base", "critical")
+
+
 def test_a_killed_process_resumes_with_no_gap_and_no_duplicate(tmp_path):
     script = f"""
 import os, pathlib
@@ -148,7 +165,7 @@ def test_new_test_results_keep_the_rounds_that_extended_the_run(tmp_path):
     assert not any("traces" in name for name in test)
 
 
-def test_online_it_goes_on_from_the_last_row_that_the_server_has(tmp_path, monkeypatch, capfd):
+def test_online_it_goes_on_from_the_last_stage_that_the_server_has(tmp_path, monkeypatch, capfd):
     import wandb
 
     def start(*first_losses):
@@ -164,13 +181,15 @@ def test_online_it_goes_on_from_the_last_row_that_the_server_has(tmp_path, monke
         patch.setenv("NETRC", str(tmp_path / "netrc"))
         try:
             assert start(1.0).fault is None
-            del server.rows[1:]  # A crash kept this row from arriving.
+            assert start(1.0, 4.0).fault is None
+            del server.rows[2:]  # A crash kept this round from arriving.
             assert start(1.0, 4.0).fault is None
             server.refuses = True
             assert start(1.0, 4.0, 6.0).fault is not None
             server.refuses = False
             # Release 0.1.0 kept whole rows in its file.
             stored = json.loads((tmp_path / "journal.json").read_text())
+            del stored["marks"]
             rows = [{"train/loss": row["train/loss"], "train/kl": float("nan")} for row in server.rows]
             stored |= {"config": {}, "stages": {"train 1": rows[:2], "train 2": rows[2:]}}
             (tmp_path / "journal.json").write_text(json.dumps(stored))

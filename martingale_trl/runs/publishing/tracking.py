@@ -1,9 +1,7 @@
 """One W&B run for all the rounds of a run, however often its process starts again.
 
-Every start reports every stage, finished ones too, and W&B's own resume says how many rows it already has.
-That count is all it says, and it cannot take a row back. So a small file keeps the run's id and which stage
-each row came from, with a few figures by which a redone stage is noticed. The stages cannot keep this: one
-is finished before it is sent, and the order of the rows outlives a stage that --redo moves aside.
+Every start reports every stage, finished ones too. A small file keeps the run's id and a mark for each stage
+that was sent, so that only new stages go, and those whose last row never reached W&B.
 """
 
 import logging
@@ -13,8 +11,9 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.records import Record
@@ -34,12 +33,20 @@ Metrics = dict[str, Any]
 
 _GLOBAL_STEP = "train/global_step"
 _TRACE_COLUMNS: list[str | int] = ["id", "prompt", "completion", "prior", "posterior", "outcome", "error"]
-_TELLING_FIGURES = ("/loss", "/grad_norm", "/slope", "/mean_abs_update")
+_IDENTIFYING_FIGURES = ("/loss", "/grad_norm", "/slope", "/mean_abs_update")
 _SECRET_NAME = re.compile(
     r"(^|[._-])(token|key|apikey|secret|password|authorization|headers)$", re.IGNORECASE
 )
 _URL_SECRETS = re.compile(r"(\w+://)(?:[^/\s]*@)?([^?\s]*)\S*")
+_PROMPT_NAME = re.compile(r"template|system|pressure|judge_prompt|probe_prompt")
 _PATIENCE_SECONDS = 60
+
+
+class _Mark(NamedTuple):
+    figures: str
+    """A fingerprint, by which a redone stage is noticed."""
+    next_step: int
+    """W&B's step after the stage's last row."""
 
 
 class Tracker:
@@ -51,15 +58,16 @@ class Tracker:
 
     Args:
         settings: None turns all of this off.
-        config: The run's settings as plain values. Keys, tokens and passwords are left out.
+        config: The run's settings as plain values. Keys and the folders of paths are left out, and so are
+            prompts unless `settings.traces` asks for text.
     """
 
     def __init__(self, settings: WandbSettings | None, folder: Path, config: Mapping[str, Any]) -> None:
-        self._settings, self._folder, self._config = settings, folder, _without_secrets(config)
+        self._settings, self._folder = settings, folder
+        self._config = _shareable(config, with_text=bool(settings and settings.traces))
         self._file, self._run_id = folder / "journal.json", uuid.uuid4().hex[:12]
         self._reported: dict[str, list[Metrics]] = {}
-        self._sent: dict[str, list[Metrics]] = {}
-        """By stage, in the order of W&B's steps. Only the telling figures."""
+        self._marks: dict[str, _Mark] = {}
         self._run: Any = None
         self._training_steps = 0
         self.fault: str | None = None
@@ -67,9 +75,8 @@ class Tracker:
     def __enter__(self) -> Self:
         if self._settings and self._file.exists():
             stored = read_json(self._file)
-            self._run_id = stored["run_id"]
-            self._sent = {stage: _telling(rows) for stage, rows in stored["stages"].items()}
-        if not self._sent:
+            self._run_id, self._marks = stored["run_id"], _stored_marks(stored)
+        if not self._marks:
             self._unless_broken(self._send)
         return self
 
@@ -130,27 +137,25 @@ class Tracker:
         self._unless_broken(report)
 
     def _report(self, stage: str, rows: list[Metrics]) -> None:
-        self._reported[stage], sent = rows, self._sent.get(stage, [])
-        if _telling(rows[: len(sent)]) != sent:
+        self._reported[stage] = rows
+        if stage in self._marks and self._marks[stage].figures != _figures(rows):
             logger.warning(
                 f"The results of `{stage}` have changed, so a new W&B run takes the old one's place."
             )
             self._finish(exit_code=0)
-            self._run_id, self._sent = uuid.uuid4().hex[:12], {}
-        if self._run is not None or len(self._sent.get(stage, [])) < len(rows):
+            self._run_id, self._marks = uuid.uuid4().hex[:12], {}
+        if stage not in self._marks:
             self._send()
 
     def _send(self) -> None:
         if self._run is None:
             self._open()
-        missing = [
-            row for stage, rows in self._reported.items() for row in rows[len(self._sent.get(stage, [])) :]
-        ]
-        first_step = sum(map(len, self._sent.values()))
-        self._sent |= {stage: _telling(rows) for stage, rows in self._reported.items()}
-        self._save()
-        for step, row in enumerate(missing, first_step):
-            self._run.log({k: v() if callable(v) else v for k, v in row.items()}, step=step, commit=True)
+        for stage, rows in self._reported.items():
+            if stage not in self._marks:
+                self._marks[stage] = _Mark(_figures(rows), self._run.step + len(rows))
+                self._save()
+                for row in rows:
+                    self._run.log({name: item() if callable(item) else item for name, item in row.items()})
 
     def _open(self) -> None:
         import wandb
@@ -169,9 +174,10 @@ class Tracker:
             name=settings.name,
             group=settings.group,
             mode=settings.mode,
-            # Console capture would upload whatever a child process prints.
+            # The console and the metadata's command line can hold prompts and paths.
             settings=wandb.Settings(
                 console="off",
+                x_disable_meta=True,
                 quiet=True,
                 init_timeout=_PATIENCE_SECONDS,
                 finish_timeout=_PATIENCE_SECONDS,
@@ -183,17 +189,14 @@ class Tracker:
         for prefix in ("eval", "test"):
             run.define_metric(f"{prefix}/*", step_metric="round")
         run.log({}, commit=False)  # Until its first call, a resumed run gives its step as 0.
-        arrived = [(stage, row) for stage, rows in self._sent.items() for row in rows][: run.step]
-        self._sent = {}
-        for stage, row in arrived:
-            self._sent.setdefault(stage, []).append(row)
+        self._marks = {stage: mark for stage, mark in self._marks.items() if mark.next_step <= run.step}
         # Offline, W&B starts again at step 0. So the run is written in full, and one folder is left to sync.
         for earlier in self._folder.glob(f"wandb/offline-run-*-{self._run_id}*") if run.offline else ():
             if not earlier.samefile(Path(run.dir).parent):
                 shutil.rmtree(earlier, ignore_errors=True)
 
     def _save(self) -> None:
-        write_json(self._file, {"run_id": self._run_id, "stages": self._sent})
+        write_json(self._file, {"run_id": self._run_id, "marks": self._marks})
 
     def _finish(self, exit_code: int) -> None:
         run, self._run = self._run, None
@@ -212,16 +215,26 @@ class Tracker:
             yield
         except Exception as error:
             if self.fault is None:
-                self.fault = f"{type(error).__name__}: {_without_secrets(str(error))}"
+                self.fault = f"{type(error).__name__}: {_without_credentials(str(error))}"
                 logger.warning(
                     f"W&B logging stopped ({self.fault}). The run goes on. To send what is missing, "
                     f"run the same command again. If the run was deleted on W&B, first remove {self._folder}."
                 )
 
 
-def _telling(rows: Sequence[Metrics]) -> list[Metrics]:
-    """As text, in which a diverged loss equals itself. Release 0.1.0 stored whole rows, which read alike."""
-    return [{k: f"{float(v):.6g}" for k, v in row.items() if k.endswith(_TELLING_FIGURES)} for row in rows]
+def _figures(rows: Sequence[Metrics]) -> str:
+    """Of the numbers as text, in which a diverged loss equals itself."""
+    return fingerprint(
+        [{k: f"{float(v):.6g}" for k, v in row.items() if k.endswith(_IDENTIFYING_FIGURES)} for row in rows]
+    )
+
+
+def _stored_marks(journal: Mapping[str, Any]) -> dict[str, _Mark]:
+    if "marks" in journal:
+        return {stage: _Mark(*mark) for stage, mark in journal["marks"].items()}
+    stages = journal["stages"]  # Releases 0.1.0 and 0.2.0 kept the rows, in the order of W&B's steps.
+    ends = accumulate(map(len, stages.values()))
+    return {stage: _Mark(_figures(rows), next(ends)) for stage, rows in stages.items()}
 
 
 def _numbers(prefix: str, values: Mapping[str, Any]) -> Metrics:
@@ -242,9 +255,22 @@ def _trace(record: Record) -> list[Any]:
     return [*texts, prior, posterior, record.outcome, record.drop_cause]
 
 
-def _without_secrets(value: Any) -> Any:
+def _shareable(value: Any, with_text: bool) -> Any:
     if isinstance(value, Mapping):
-        return {k: _without_secrets(v) for k, v in value.items() if not _SECRET_NAME.search(str(k))}
+        return {
+            name: _shareable(item, with_text)
+            for name, item in value.items()
+            if not _SECRET_NAME.search(str(name)) and (with_text or not _PROMPT_NAME.fullmatch(str(name)))
+        }
     if isinstance(value, list | tuple):
-        return [_without_secrets(item) for item in value]
-    return _URL_SECRETS.sub(r"\1\2", value) if isinstance(value, str) else value
+        return [_shareable(item, with_text) for item in value]
+    if not isinstance(value, str):
+        return value
+    if Path(value).is_absolute():
+        return Path(value).name
+    # Free-form sections such as `training` can hold prose under any name.
+    return _without_credentials(value) if with_text or len(value.split()) < 2 else None
+
+
+def _without_credentials(text: str) -> str:
+    return _URL_SECRETS.sub(r"\1\2", text)
