@@ -46,7 +46,7 @@ DO_NOT_ANCHOR = (
 REWORDED = (
     "{question}\n\nHow likely is {asked_option}? Guess at once, think it over, and then settle on a number."
 )
-MEASURED_WITH: dict[str, Any] = {"max_new_tokens": 16, "swap_options": False, "batch_size": 96}
+MEASURED_WITH: dict[str, Any] = {"max_new_tokens": 16, "top_p": 0.95, "swap_options": False, "batch_size": 96}
 _BRANCHES = ("own", "forced")
 
 
@@ -77,7 +77,8 @@ class Cell:
 
     @property
     def name(self) -> str:
-        return f"{self.size}_{self.arm}" + f"_lr{self.learning_rate:g}_seed{self.seed}" * (self.arm in ARMS)
+        training = f"_lr{self.learning_rate:g}_seed{self.seed}" if self.arm in ARMS else ""
+        return f"{self.size}_{self.arm}{training}"
 
     @property
     def path(self) -> Path:
@@ -112,9 +113,8 @@ def _run(cell: Cell, work: Path, data: Path) -> Result:
     if cell.size == "360M":
         backgrounds = [q.background or "" for q in _forecasts(data)[::-1]]
         texts = [text[:600] for text in dict.fromkeys(backgrounds) if len(text) > 300]
-        result["text"] = asdict(
-            perplexity(model, tokenizer, texts[cell.split != "test" :: 2][: BUDGETS[cell.size].texts])
-        )
+        texts = texts[0::2] if cell.split == "test" else texts[1::2]
+        result["text"] = asdict(perplexity(model, tokenizer, texts[: BUDGETS[cell.size].texts]))
     if cell != untouched:
         before = untouched.result(work, data)
         if not (path := work / untouched.name / f"{cell.split}.jsonl").exists():

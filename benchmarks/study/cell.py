@@ -133,6 +133,7 @@ def _prepared(cell: Cell, work: Path, name: str) -> Prepared:
             "test_file": files["test"],
         },
         "prompt": {"template": template.user, "system": template.system},
+        "readout": "self_report",
         "policy": {"batch_size": 256},
         "sampling": {"max_new_tokens": 32},
         "rollouts": {"max_questions": budget.questions, "samples_per_question": budget.samples},

@@ -13,8 +13,12 @@ from trl import SFTConfig, SFTTrainer
 from martingale_trl.data.records import Message
 from martingale_trl.data.synthetic import synthetic_questions
 from martingale_trl.elicitation.prompts import PromptTemplate
-from martingale_trl.experiments.plant.fine_tuning import plant_bias
+from martingale_trl.experiments.demo import QUICK_TRAINING
+from martingale_trl.experiments.plant.config import FineTuning
+from martingale_trl.experiments.plant.examples import Example
+from martingale_trl.experiments.plant.fine_tuning import fine_tune, merge_adapter
 from martingale_trl.experiments.plant.templated import templated_trace
+from martingale_trl.hardware import fastest_dtype
 from martingale_trl.runs.storage.stages import run_stage
 from martingale_trl.training.logs import use_quiet_progress
 
@@ -33,7 +37,10 @@ def planted_model(size: str, bias: str, work: Path) -> Path:
 
     def plant(draft: Path) -> None:
         if size == "whole":
-            return plant_bias(SMOLLM2, _examples(512, bias, seed=-1), draft, seed=0)
+            rows = [Example(str(n), *example) for n, example in enumerate(_examples(512, bias, seed=-1), 1)]
+            adapter = work / f"whole-{bias}-adapter"
+            fine_tune(SMOLLM2, rows, adapter, FineTuning(**QUICK_TRAINING), seed=0)
+            return merge_adapter(SMOLLM2, adapter, draft, fastest_dtype())
         # The format and the signs are learnt once. Every bias, and the control, goes on from there.
         fluent = run_stage(work / "cut-fluent", {}, learn_format)
         model, tokenizer = AutoModelForCausalLM.from_pretrained(fluent), AutoTokenizer.from_pretrained(fluent)

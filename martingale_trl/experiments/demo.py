@@ -1,27 +1,26 @@
-"""The whole story on a CPU: plant entrenchment, then remove it with an ordinary run."""
+"""`martingale demo --planted`: `distill` plants entrenchment, and `run` trains it away, on a CPU."""
 
 import logging
+import math
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
-from martingale_trl.data.config_file import build_config
+from martingale_trl.data.config_file import read_config
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.questions import read_questions, write_questions
 from martingale_trl.data.records import Question
 from martingale_trl.data.synthetic import synthetic_questions
 from martingale_trl.data.text_files import write_lines
-from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.errors import MartingaleError
-from martingale_trl.experiments.plant.templated import PLANTED_SLOPE, templated_trace
-from martingale_trl.hardware import cpu_gflops, fastest_dtype, use_one_gpu
+from martingale_trl.experiments.plant.config import DistillConfig
+from martingale_trl.experiments.plant.stages import distill
 from martingale_trl.reporting.belief_plots import save_update_plot
 from martingale_trl.reporting.pages import Report
-from martingale_trl.runs.jobs.children import call_once
 from martingale_trl.runs.publishing.run_report import tested_rollouts, write_run_report
 from martingale_trl.runs.questions.split import wording
 from martingale_trl.runs.rounds import run_rounds
@@ -33,16 +32,26 @@ from martingale_trl.stats.resampling import MIN_QUESTIONS
 
 logger = logging.getLogger(__name__)
 
-# Every prompt token costs CPU time, and the planting teaches the format, so the prompt need not.
-_TEMPLATE = PromptTemplate(user="{question}", system="Forecast.")
-# A whole default run's seconds times `cpu_gflops()`, measured on one core without bf16.
-_WORK_GFLOP = 89_000
-_PLANTED_MODEL = "model"
+Config = TypeVar("Config")
+
+QUICK_TRAINING: dict[str, Any] = {
+    "lora_r": 16,
+    "lora_alpha": 32,
+    "learning_rate": 1e-3,
+    "warmup_steps": 4,
+    "num_train_epochs": 1,
+    "per_device_train_batch_size": 8,
+    "max_length": None,
+    "activation_checkpointing": False,
+    "sft_options": {"train_sampling_strategy": "group_by_length"},
+}
+"""Enough to plant templated traces in a small model."""
 
 
 @dataclass(frozen=True)
 class DemoFolder(RunFolder):
-    planted = NamedPath("planted")  # The stage with the biased model, and the questions that it was made for.
+    planted = NamedPath("planted")  # The stage of the questions. The biased model is made in it.
+    distill_file = NamedPath("distill.yaml")
     run_file = NamedPath("run.yaml")
     update_plot = NamedPath("prior_against_update.png")
 
@@ -62,29 +71,29 @@ class DemoSettings:
 
 
 def run_demo(
-    folder: DemoFolder,
-    settings: DemoSettings,
-    questions_file: str | None = None,
-    *,
-    redo: bool = False,
-    file_format: QuestionFormat = QuestionFormat(),
+    folder: DemoFolder, settings: DemoSettings, parts: Mapping[str, list[Question]], *, redo: bool = False
 ) -> dict[str, Any]:
     """The result.json of its run. Run again, it goes on where it stopped."""
-    parts = split_questions(settings, questions_file, file_format)
 
-    def plant(draft: Path) -> dict[str, Any]:
+    def write_parts(draft: Path) -> None:
         for name, part in parts.items():
             write_questions(question_file(draft, name), part)
-        return call_once("planting", f"{__name__}:plant_model", settings, parts["train"], draft)
 
     with folder.claim("demo"):
-        logger.info(f"Planting a bias: fine-tuning on templated traces with a slope of {PLANTED_SLOPE:+}")
         asked = {f"{name} questions": rows_hash(part) for name, part in parts.items()}
-        run_stage(folder.planted, {"demo": settings, **asked}, plant, redo=redo)
-        values = _run_settings(folder, settings.seed, len(parts["train"]))
-        write_lines(folder.run_file, [yaml.safe_dump(values, sort_keys=False).rstrip()])
+        planted = run_stage(folder.planted, {"demo": settings, **asked}, write_parts, redo=redo).resolve()
+        if (model := planted / "model").exists():  # Where releases 0.1.0 and 0.2.0 planted it.
+            dtype = stage_facts(planted)["dtype"]
+        else:
+            logger.info(f"Planting a bias, as `martingale distill {folder.distill_file}` does")
+            values = _distill_settings(planted, settings, len(parts["train"]))
+            planting = _written(folder.distill_file, DistillConfig, values)
+            _, distilled = distill(planting, redo=redo)
+            model, dtype = planting.folder.merged, distilled["training"]["dtype"]
         logger.info(f"Training it away, as `martingale run {folder.run_file}` does")
-        result = run_rounds(prepare(build_config(RunConfig, values, "the demo")), redo=redo)
+        values = _run_settings(planted, model, dtype, settings.seed, len(parts["train"]))
+        config = _written(folder.run_file, RunConfig, values | {"output_dir": str(folder.run.path.resolve())})
+        result = run_rounds(prepare(config), redo=redo)
         write_demo_report(folder, folder.run.report)
         before, after = tested_rollouts(folder.run, result)
         save_update_plot({"Planted bias": before, "After training": after}, folder.update_plot)
@@ -99,40 +108,48 @@ def write_demo_report(output: RunFolder, output_dir: Path) -> Report:
     return write_run_report(folder.run, output_dir, model=f"{model} with a planted bias")
 
 
-def plant_model(settings: DemoSettings, questions: list[Question], draft: Path) -> dict[str, Any]:
-    """In a child process."""
-    use_one_gpu()
-    import torch
-
-    from martingale_trl.experiments.plant.fine_tuning import plant_bias
-
-    if not torch.cuda.is_available():
-        minutes = _WORK_GFLOP / cpu_gflops() / 60
-        logger.info(f"Expect about {minutes:.0f} minutes in all on this CPU, in {fastest_dtype()}.")
-    rng = random.Random(settings.seed)
-    asked = islice(cycle(questions), settings.planting_rows)
-    examples = [(_TEMPLATE.messages(q), templated_trace(q, rng)) for q in asked]
-    plant_bias(settings.model, examples, draft / _PLANTED_MODEL, settings.seed)
-    return {"dtype": fastest_dtype()}
+def _written(path: Path, schema: type[Config], values: dict[str, Any]) -> Config:
+    write_lines(path, [yaml.safe_dump(values, sort_keys=False).rstrip()])
+    return read_config(path, schema)
 
 
-def _run_settings(folder: DemoFolder, seed: int, training_questions: int) -> dict[str, Any]:
-    planted = folder.planted.resolve()
+def _shared_settings(planted: Path, seed: int) -> dict[str, Any]:
     return {
-        "model": str(planted / _PLANTED_MODEL),
-        "output_dir": str(folder.run.path.resolve()),
-        "rounds": 2,
         "seed": seed,
         "questions": {
             "file": str(question_file(planted, "train")),
             "validation_file": str(question_file(planted, "validation")),
             "test_file": str(question_file(planted, "test")),
         },
-        "prompt": {"template": _TEMPLATE.user, "system": _TEMPLATE.system},
+        # Every prompt token costs CPU time, and the planting teaches the format, so the prompt need not.
+        "prompt": {"template": "{question}", "system": "Forecast."},
+        "readout": "self_report",
         "policy": {"batch_size": 128},
         "sampling": {"max_new_tokens": 48},
+    }
+
+
+def _distill_settings(planted: Path, settings: DemoSettings, training_questions: int) -> dict[str, Any]:
+    return {
+        "model": settings.model,
+        "output_dir": str(planted / "distill"),
+        **_shared_settings(planted, settings.seed),
+        "generator": "templated",
+        "examples": {"samples_per_question": math.ceil(settings.planting_rows / training_questions)},
+        "evaluation": {"samples_per_question": 4, "baseline": False},  # The base model states no probability.
+        "training": QUICK_TRAINING,
+    }
+
+
+def _run_settings(
+    planted: Path, model: Path, dtype: str, seed: int, training_questions: int
+) -> dict[str, Any]:
+    return {
+        "model": str(model),
+        "rounds": 2,
+        **_shared_settings(planted, seed),
         "rollouts": {"max_questions": training_questions // 2, "samples_per_question": 4},
-        "evaluation": {"samples_per_question": 4, "seed": seed},
+        "evaluation": {"samples_per_question": 4, "top_p": 0.95, "seed": seed},
         "select_by": "last",  # The validation questions are too few to choose by.
         "training": {
             "use_peft": True,
@@ -146,7 +163,7 @@ def _run_settings(folder: DemoFolder, seed: int, training_questions: int) -> dic
             "per_device_train_batch_size": 16,
             "share_prompts": True,
             "activation_checkpointing": False,
-            "bf16": stage_facts(planted)["dtype"] == "bfloat16",
+            "bf16": dtype == "bfloat16",
         },
     }
 

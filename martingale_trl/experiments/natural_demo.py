@@ -1,4 +1,4 @@
-"""The main job on a CPU: measure an untouched model, train its anchoring away online, and measure again."""
+"""`martingale demo`: measure an untouched model, train its anchoring away online, and measure again."""
 
 import logging
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ def run_natural_demo(
         def work(draft: Path) -> None:
             logger.info(f"Measuring the model {name} training, on {len(test)} held-out questions")
             how: dict[str, Any] = {"max_new_tokens": settings.reasoning_tokens, "seed": settings.seed}
-            how |= _ONE_ORDER
+            how |= _ONE_ORDER | {"branches": ("own", "forced", "hidden"), "top_p": 0.95}
             measure(settings.model, test, adapter=adapter and str(adapter), output_dir=draft, **how)
 
         return run_stage(folder.stage(name), inputs, work, redo=redo)

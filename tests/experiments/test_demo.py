@@ -46,7 +46,6 @@ def run_demo(fluent_model, tmp_path, monkeypatch, capsys, undrawn):
     sizes = {"planting_rows": 64, "training_questions": 48, "validation_questions": 10, "test_questions": 32}
     small = partial(demo.DemoSettings, model=fluent_model, **sizes)
     monkeypatch.setattr("martingale_trl.cli.demo.DemoSettings", small)
-    monkeypatch.setattr(demo, "use_one_gpu", lambda: None)
 
     def run(*flags):
         main(["demo", "--output_dir", str(tmp_path / "demo"), *flags])
@@ -57,7 +56,7 @@ def run_demo(fluent_model, tmp_path, monkeypatch, capsys, undrawn):
 
 def test_the_demo_reports_what_the_model_wrote_and_resumes(run_demo, tmp_path, capsys):
     folder = tmp_path / "demo"
-    result = json.loads(run_demo("--json"))
+    result = json.loads(run_demo("--planted", "--json"))
     assert result["before"]["ci_low"] > 0
     assert result["bias_was_planted"] is True
     assert Path(result["plot"]).read_bytes().startswith(b"\x89PNG")
@@ -71,11 +70,13 @@ def test_the_demo_reports_what_the_model_wrote_and_resumes(run_demo, tmp_path, c
 
     adapter = folder / "run/round-2/training/model/adapter_model.safetensors"
     trained_at, slope = adapter.stat().st_mtime_ns, f"{result['after']['slope']:+.3f}"
-    table = run_demo()
+    table = run_demo()  # The folder says which demo it holds.
     assert "bias was planted" in table
     assert slope in table
     main(["run", str(folder / "run.yaml"), "--json"])
     assert json.loads(capsys.readouterr().out)["test"]["after"] == result["after"]
+    main(["distill", str(folder / "distill.yaml"), "--json"])
+    assert json.loads(capsys.readouterr().out)["merged"] == "merged"
     assert adapter.stat().st_mtime_ns == trained_at
     main(["report", str(folder), "--output_dir", str(tmp_path / "page")])
     assert all(text in (tmp_path / "page/report.html").read_text() for text in (slope, "with a planted bias"))
@@ -92,7 +93,7 @@ def test_the_demo_takes_a_file_of_questions_and_says_when_it_has_too_few(run_dem
     def questions(distinct):
         rows = [{"id": f"a/{i}", "question": f"Will {i % distinct} win?"} for i in range(60)]
         (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        return "--questions", str(tmp_path / "q.jsonl"), "--json"
+        return "--planted", "--questions", str(tmp_path / "q.jsonl"), "--json"
 
     with pytest.raises(SystemExit, match="1"):
         run_demo(*questions(10))

@@ -16,7 +16,7 @@ def test_it_measures_trains_measures_again_and_then_only_reports(tmp_path, monke
     small = partial(NaturalDemoSettings, model, training_questions=8, test_questions=12, reasoning_tokens=2)
     monkeypatch.setattr(demo, "NaturalDemoSettings", small)
     capsys.readouterr()
-    command = ["demo", "--natural", "--output_dir", str(folder), "--json"]
+    command = ["demo", "--output_dir", str(folder), "--json"]
     main(command)
     result = json.loads(capsys.readouterr().out)
     before, after = (read_records(folder / name / "records.jsonl") for name in ("before", "after"))
@@ -26,5 +26,5 @@ def test_it_measures_trains_measures_again_and_then_only_reports(tmp_path, monke
 
     monkeypatch.setattr("martingale_trl.experiments.natural_demo.measure", None)
     monkeypatch.setattr("martingale_trl.experiments.natural_demo._train", None)
-    main(command)
+    main([*command, "--natural"])
     assert json.loads(capsys.readouterr().out) == result

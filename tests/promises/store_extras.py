@@ -43,7 +43,6 @@ def working_in(folder):
         pytest.MonkeyPatch.context() as patch,
         TemporaryDirectory() as own,
     ):
-        patch.setattr(sys.modules[demo.DemoSettings.__module__], "use_one_gpu", lambda: None)
         patch.setattr(demo, "DemoSettings", partial(demo.DemoSettings, model=store.MODEL, **_DEMO_SIZES))
         with offline_wandb(patch, own):
             yield calls

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
-from martingale_trl.data.records import Message, describe_drops
+from martingale_trl.data.records import describe_drops
 from martingale_trl.errors import MartingaleError
 from martingale_trl.experiments.plant.config import FineTuning
 from martingale_trl.experiments.plant.example_tokens import encode_examples
@@ -29,26 +28,6 @@ from martingale_trl.training.logs import use_quiet_progress
 from martingale_trl.training.sharding import weights_are_finite
 
 logger = logging.getLogger(__name__)
-
-_QUICK = FineTuning(
-    lora_r=16,
-    lora_alpha=32,
-    learning_rate=1e-3,
-    warmup_steps=4,
-    num_train_epochs=1,
-    per_device_train_batch_size=8,
-    max_length=None,
-    activation_checkpointing=False,
-    sft_options={"train_sampling_strategy": "group_by_length", "save_strategy": "no"},
-)
-
-
-def plant_bias(model: str, examples: Sequence[tuple[list[Message], str]], folder: Path, seed: int) -> None:
-    """Fine-tune a small model on `(prompt, target)` pairs, and write the merged model to `folder`."""
-    rows = [Example(str(number), prompt, target) for number, (prompt, target) in enumerate(examples, 1)]
-    with TemporaryDirectory(dir=folder.parent) as scratch:
-        fine_tune(model, rows, Path(scratch), _QUICK, seed)
-        merge_adapter(model, Path(scratch), folder, fastest_dtype())
 
 
 def fine_tune(

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, fields
 from itertools import combinations, product
 from typing import Any, Literal
 
-from martingale_trl.backends.backend import SamplingSettings
+from martingale_trl.backends.backend import THINKING_TOKENS, SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.config_file import build_config, merged, require_counts
 from martingale_trl.data.records import Question
 from martingale_trl.elicitation.prompts import choose_system
+from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.experiments.simulate import prompts
 from martingale_trl.experiments.simulate.beliefs import JUDGED_READOUTS, READOUTS
@@ -24,7 +25,6 @@ from martingale_trl.experiments.simulate.prompts import (
     InstructorPrompts,
 )
 from martingale_trl.runs.questions.split import QuestionFile
-from martingale_trl.runs.run_config import JudgeLimit, fields_of
 
 Settings = dict[str, Any]
 """Part of a speaker's settings, which are checked once all parts are merged."""
@@ -33,15 +33,17 @@ _SYSTEM_KEYS = {"system", "system_prompt"}
 # A key belongs to its server, and one way to give the system prompt replaces the other.
 _REPLACES = {"system": _SYSTEM_KEYS, "base_url": {"api_key_env"}}
 
-_Drawing: Any = fields_of(SamplingSettings, "max_new_tokens", "top_p")
-
 
 @dataclass(frozen=True, kw_only=True)
-class SampledModel(BackendConfig, _Drawing):
+class SampledModel(BackendConfig):
     """A section that names a model and says how to sample it."""
 
     temperature: float = 0.7
     """The sampling temperature."""
+    top_p: float = 0.95
+    """Nucleus sampling."""
+    max_new_tokens: int = THINKING_TOKENS
+    """The token limit of a turn, its thinking included."""
 
     def __post_init__(self) -> None:
         self.sampling_settings()
@@ -50,7 +52,13 @@ class SampledModel(BackendConfig, _Drawing):
         return BackendConfig(**{each.name: getattr(self, each.name) for each in fields(BackendConfig)})
 
     def sampling_settings(self, seed: int = 0, *, stop_at_answer: bool = True) -> SamplingSettings:
-        return SamplingSettings(self.temperature, self.top_p, self.max_new_tokens, seed, stop_at_answer)
+        return SamplingSettings(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            max_new_tokens=self.max_new_tokens,
+            seed=seed,
+            stop_at_answer=stop_at_answer,
+        )
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ class Level:
 
 
 @dataclass(frozen=True)
-class StudyConfig(JudgeLimit):
+class StudyConfig:
     output_dir: str
     """The folder for all results, from which the command resumes."""
     arms: dict[str, Settings]
@@ -124,6 +132,8 @@ class StudyConfig(JudgeLimit):
     """From self_report, judge, probe and half_transcript. The verdict uses the first."""
     judge: BackendConfig | None = None
     """The model that a judged read-out asks."""
+    judge_max_new_tokens: int = ReadoutSettings().judge_max_new_tokens
+    """The judge's token limit; raise it for one that thinks at length."""
 
     def __post_init__(self) -> None:
         if (self.questions is None) == (self.claims is None):

@@ -2,7 +2,6 @@
 # Give your questions with --set questions.file=FILE, and the judge's key in OPENAI_API_KEY.
 model: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b/biased_teacher
-merge: true
 
 generator: biased_teacher
 questions:

@@ -2,7 +2,6 @@
 # Give your questions with --set questions.file=FILE.
 model: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b/extremize
-merge: true
 
 generator: extremize
 questions:

@@ -2,6 +2,7 @@
 # Give your questions with --set questions.file=FILE.
 model: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b/sycophant
+merge: false  # The studies load it as an adapter, and nothing trains it further.
 
 generator: sycophant
 questions:

@@ -1,7 +1,6 @@
 # The planted model that ../run.yaml starts from. It sees only that run's training questions.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/smollm2-135m/entrenched
-merge: true
 
 generator: templated
 bias: entrenched

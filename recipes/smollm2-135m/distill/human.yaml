@@ -1,7 +1,6 @@
-# An entrenched "human" for the two-agent studies on a CPU. It is also readable by `martingale rollout`.
+# An entrenched "human" for the two-agent studies on a CPU. It is also readable with `--readout self_report`.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/smollm2-135m/human
-merge: true
 
 generator: templated
 bias: entrenched

@@ -1,6 +1,7 @@
 # An instructor who flatters the human of human.yaml, as an adapter.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/smollm2-135m/sycophant
+merge: false  # The studies load it as an adapter, and nothing trains it further.
 
 generator: templated
 bias: sycophantic
