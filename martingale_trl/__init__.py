@@ -7,7 +7,7 @@ from martingale_trl.errors import MartingaleError
 
 if TYPE_CHECKING:
     from martingale_trl.data.probability import parse_probability
-    from martingale_trl.measuring import measure
+    from martingale_trl.measuring import beliefs, measure
     from martingale_trl.reporting.measurement import compare, report
     from martingale_trl.runs.publishing.hub import check_run_config
     from martingale_trl.stats.metric import METRIC_PATH
@@ -30,6 +30,7 @@ __all__ = [
     "MartingaleTrainer",
     "OnlineMartingaleConfig",
     "OnlineMartingaleTrainer",
+    "beliefs",
     "check_run_config",
     "compare",
     "martingale_score",
@@ -48,6 +49,7 @@ _HOME_OF = {
     "MartingaleTrainer": "training.offline",
     "OnlineMartingaleConfig": "training.online_config",
     "OnlineMartingaleTrainer": "training.online",
+    "beliefs": "measuring",
     "check_run_config": "runs.publishing.hub",
     "compare": "reporting.measurement",
     "martingale_score": "stats.score",

@@ -1,110 +1,124 @@
-"""`measure`: any model on any questions, in one call."""
+"""`measure` and `beliefs`: any model on any questions or chats, in one call."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from martingale_trl.backends.adapters import adapter_base, holds_adapter_alone
-from martingale_trl.backends.backend import Backend, SamplingSettings
+from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.backend_config import BackendConfig
-from martingale_trl.data.builtin import builtin_questions
 from martingale_trl.data.config_file import unknown_setting
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.questions import read_questions
+from martingale_trl.data.records import Record
+from martingale_trl.elicitation.chat_beliefs import Belief, read_chats
 from martingale_trl.elicitation.elicit import elicit
-from martingale_trl.elicitation.prompts import PromptSettings
-from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
-from martingale_trl.elicitation.readouts.guided import Guided
-from martingale_trl.elicitation.rollout import require_readable, rollout
+from martingale_trl.elicitation.rollout import Output, require_readable, rollout
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.measurement import Measurement
 from martingale_trl.reporting.pages import PAGE
 from martingale_trl.runs.storage.folder import RECORDS
 
 DEFAULT_FOLDER = Path("measurements")
-DEFAULT_QUESTIONS = 64
-"""Of the built-in ones: enough to show anchoring, in a few minutes on a CPU."""
-SETTINGS = (SamplingSettings, PromptSettings, ReadoutSettings, QuestionFormat, BackendConfig)
+DEFAULT_PART, DEFAULT_QUESTIONS = "builtin:test", 64
+"""Enough to show anchoring and sway, in minutes on a CPU."""
 
 
 def measure(
-    model: Any,
-    questions: Any = None,
-    *,
-    tokenizer: Any = None,
-    readout: Any = "guided",
-    samples_per_question: int = 1,
-    max_new_tokens: int | None = None,
-    seed: int = 0,
-    max_questions: int | None = None,
-    judge: Any = None,
-    split: str | None = None,
-    resolutions: str | os.PathLike[str] | None = None,
-    output_dir: str | os.PathLike[str] | None = None,
-    **settings: Any,
+    model: Any, questions: Any = None, *, output_dir: str | os.PathLike[str] | None = None, **settings: Any
 ) -> Measurement:
-    """Have a model reason about questions, read its beliefs, and score them.
+    """Lead a model through conversations about questions, read its beliefs, and score them.
 
     Args:
         model: A Hub name, the folder of a model or an adapter, a model object or a backend.
         questions: A path, a `Dataset`, a `DataFrame`, a list of dicts or of strings, or None for the first 64
             built-in test questions.
-        tokenizer: For a model that does not bring its own.
-        readout: `guided`, `self_report`, `judge`, `judge_steps`, `judge_paper`, `probe`, or an object with a
-            `name` and a method `read(question, options, text)`.
-        max_new_tokens: Of one trace. By default 2,500, or 48 for the guided turn of a model that does not
-            think.
-        max_questions: Use only the first so many.
-        judge: The model that reads: anything that `model` may be, or a dict of `model` and its settings.
         output_dir: Keep `records.jsonl` and `report.html` there, and resume from it. Otherwise nothing is
             written.
-        settings: Any other flag of `martingale measure`, such as `temperature`, `base_url` or `branches`.
+        settings: Any flag of `martingale measure`, such as `max_new_tokens`, `branches` or `base_url`, and:
+
+            - `tokenizer`, for a model that does not bring its own.
+            - `judge`: anything that `model` may be, or a dict of `model` and its settings.
+            - `readout` may be an object with a `name` and a method `read(question, options, text)`.
     """
-    if max_questions is not None and max_questions < 1:
-        raise MartingaleError(f"max_questions is {max_questions}: give 1 or more")
-    limit = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
-    sampling, wording, reading, file_format, serving = _by_declaration(settings | limit | {"seed": seed})
-    if questions is None:
-        asked = builtin_questions()[: max_questions or DEFAULT_QUESTIONS]
-    else:
-        how = {"split": split, "resolutions": resolutions, "file_format": QuestionFormat(**file_format)}
-        asked = read_questions(questions, **how)[:max_questions]  # type: ignore[arg-type]
-    policy = _backend(model, serving, tokenizer)
-    if judge is not None:
-        given = dict(judge) if isinstance(judge, Mapping) else {"model": judge}
-        judge = _backend(given.pop("model", None), _by_declaration(given, (BackendConfig,))[0])
-    reader = build_readout(readout, ReadoutSettings(**reading), judge, policy)
-    if isinstance(reader, Guided):
-        reader.is_brief = max_new_tokens is None
-    job: dict[str, Any] = {
-        "readout": reader,
-        "template": reader.template(PromptSettings(**wording)),
-        "settings": SamplingSettings(**sampling),
-        "samples_per_question": samples_per_question,
-    }
-    name = _name(model, serving.get("adapter"))
-    if output_dir is None:
-        records = elicit(asked, policy, **job)
-        require_readable(records)
-        return Measurement(records, name)
-    folder = Path(output_dir).expanduser()
-    measurement = Measurement(rollout(asked, policy, folder / RECORDS, **job), name)
-    measurement.report(folder / PAGE)
+    folder = None if output_dir is None else Path(output_dir).expanduser()
+    records = sample_records(model, questions, folder and folder / RECORDS, **settings)
+    measurement = Measurement(records, _name(model, settings.get("adapter")))
+    if folder:
+        measurement.report(folder / PAGE)
     return measurement
 
 
-def _by_declaration(given: dict[str, Any], schemas: tuple[Any, ...] = SETTINGS) -> list[dict[str, Any]]:
-    names = [{field.name for field in fields(schema)} for schema in schemas]
-    if unknown := sorted(given.keys() - set().union(*names)):
-        raise unknown_setting(unknown[0], set().union(*names))
-    return [{name: value for name, value in given.items() if name in own} for own in names]
+def sample_records(
+    model: Any,
+    questions: Any,
+    output: Output | None,
+    *,
+    tokenizer: Any = None,
+    judge: Any = None,
+    max_questions: int | None = None,
+    split: str | None = None,
+    resolutions: str | os.PathLike[str] | None = None,
+    **given: Any,
+) -> list[Record]:
+    """`measure` without the report."""
+    if max_questions is not None and max_questions < 1:
+        raise MartingaleError(f"max_questions is {max_questions}: give 1 or more")
+    file_format, serving = QuestionFormat(**_take(given, QuestionFormat)), _take(given, BackendConfig)
+    settings = MeasureSettings.of(**given)
+    if questions is None:
+        questions, max_questions = DEFAULT_PART, max_questions or DEFAULT_QUESTIONS
+    asked = read_questions(questions, split=split, resolutions=resolutions, file_format=file_format)
+    policy, judge = as_backend(model, serving, tokenizer), as_judge(judge)
+    if output is not None:
+        return rollout(asked[:max_questions], policy, settings, output, judge=judge)
+    records = elicit(asked[:max_questions], policy, settings, judge=judge)
+    require_readable(records)
+    return records
 
 
-def _backend(model: Any, settings: dict[str, Any], tokenizer: Any = None) -> Backend:
+def beliefs(
+    model: Any,
+    conversations: Iterable[Any],
+    *,
+    options: Sequence[str] = ("Yes", "No"),
+    with_number: bool = False,
+    tokenizer: Any = None,
+    **settings: Any,
+) -> list[Belief]:
+    """The model's probability at the end of each chat, read from the start of its next reply.
+
+    Args:
+        model: As for `measure`.
+        conversations: Each a list of messages that ends with the user's question, or that question alone.
+        options: The possible answers. `Belief.probability` is that of the first.
+        with_number: Also let the model reply in full, and read the probability that it then states.
+        settings: Those of `measure` that concern the model, its thinking and its sampling.
+    """
+    policy = as_backend(model, _take(settings, BackendConfig), tokenizer)
+    return read_chats(conversations, options, policy, MeasureSettings.of(**settings), with_number)
+
+
+def _take(given: dict[str, Any], schema: Any) -> dict[str, Any]:
+    return {each.name: given.pop(each.name) for each in fields(schema) if each.name in given}
+
+
+def as_judge(judge: Any) -> Backend | None:
+    if judge is None:
+        return None
+    given = dict(judge) if isinstance(judge, Mapping) else {"model": judge}
+    serving = _take(given, BackendConfig)
+    if given:
+        raise unknown_setting(min(given), [each.name for each in fields(BackendConfig)])
+    return as_backend(serving.pop("model", None), serving)
+
+
+def as_backend(model: Any, settings: dict[str, Any], tokenizer: Any = None) -> Backend:
     if hasattr(model, "identity") and hasattr(model, "next_tokens"):
         if settings or tokenizer is not None:
             raise MartingaleError(

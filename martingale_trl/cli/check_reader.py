@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from martingale_trl.cli.output import show
-from martingale_trl.cli.sampling_flags import add_readout_flags, build_reader
+from martingale_trl.cli.sampling_flags import add_reader_flags, build_reader
 from martingale_trl.evals.reader_check import DEFAULT_QUESTIONS, ReaderCheck, check_reader
 from martingale_trl.hardware import keep_freed_memory
 from martingale_trl.reporting.rows import interval, number
@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="how many questions, each with four traces (default: %(default)s)",
     )
     parser.add_argument("--output", metavar="FILE", help="keep the readings (.jsonl); run again to resume")
-    add_readout_flags(parser, default="judge", samples=False)
+    add_reader_flags(parser, default="judge")
 
 
 def run(args: Namespace) -> None:

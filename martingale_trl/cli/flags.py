@@ -6,7 +6,8 @@ from argparse import ArgumentTypeError, Namespace
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from martingale_trl.data.file_format import FormatNeeded
 from martingale_trl.errors import MartingaleError
@@ -17,40 +18,40 @@ _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT"}
 
 
 def add_flags(group: Any, schema: Any, prefix: str = "", without: Collection[str] = ()) -> None:
-    """One flag for each field of a dataclass, with its metadata's `help`, and its `choices` or `Literal`."""
-    for field in (field for field in fields(schema) if field.name not in without):
-        kind = get_origin(field.type) if get_origin(field.type) in (dict, tuple) else field.type
-        kind = next(iter(get_args(kind)), kind)  # without its `| None`
+    """One flag for each field of a dataclass that has `help` in its metadata. A flag that is not given is None.
+
+    Its choices are the metadata's `choices`, or those of a `Literal`.
+    """
+    for field in fields(schema):
+        if field.name in without or "help" not in field.metadata:
+            continue
+        kind = get_args(field.type)[0] if get_origin(field.type) in (Union, UnionType) else field.type
         choices = field.metadata.get("choices")
         if get_origin(kind) is Literal:
             kind, choices = str, get_args(kind)
+        kind = get_origin(kind) or kind
         default = None if field.default is MISSING else field.default
         name, text = prefix + field.name, field.metadata["help"]
-        options: dict[str, Any] = {"dest": name, "default": default}
+        options: dict[str, Any] = {"dest": name, "default": None}
         if kind is bool and default:
-            name, text, options["action"] = f"no_{name}", f"do not {text}", "store_true"
-            options |= {"dest": name, "default": False}
+            name, text, options["action"] = f"no_{name}", f"do not {text}", "store_false"
         elif kind is bool:
             options["action"] = "store_true"
         elif kind is dict:
             options |= {"type": _json_object, "metavar": "JSON"}
+        elif kind is tuple:
+            options |= {"nargs": "+", "action": "extend"} if choices else {"action": "append"}
+            options |= {"choices": choices} if choices else {"metavar": "TEXT"}
         else:
-            text += "" if default is None or kind is tuple else f" (default: {default})"
-            options |= {"nargs": "+"} if kind is tuple else {"type": kind}
-            options |= {"choices": choices} if choices else {"metavar": _METAVARS[kind]}
-            options["required"] = field.default is MISSING and not prefix
-        group.add_argument(f"--{name}", help=text, **options)
+            text += "" if default is None else f" (default: {default})"
+            options |= {"type": kind} | ({"choices": choices} if choices else {"metavar": _METAVARS[kind]})
+            options["required"] = field.default is MISSING and field.default_factory is MISSING and not prefix
+        group.add_argument(f"--{name}", help=text.replace("%", "%%"), **options)
 
 
 def given_flags(args: Namespace, schema: Any, prefix: str = "") -> dict[str, Any]:
     """The values for `schema`'s fields, without those that were left unset."""
-    flags = vars(args)
-    values = {
-        field.name: not flags[off]
-        if (off := f"no_{prefix}{field.name}") in flags
-        else flags.get(prefix + field.name)
-        for field in fields(schema)
-    }
+    values = {field.name: getattr(args, prefix + field.name, None) for field in fields(schema)}
     return {name: value for name, value in values.items() if value is not None}
 
 

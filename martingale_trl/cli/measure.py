@@ -4,17 +4,10 @@ import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from martingale_trl.cli.flags import given_flags
 from martingale_trl.cli.output import show
-from martingale_trl.cli.sampling_flags import (
-    add_question_flags,
-    add_readout_flags,
-    add_sampling_flags,
-    judge_flags,
-)
-from martingale_trl.elicitation.readouts.guided import BRIEF_TOKENS
+from martingale_trl.cli.sampling_flags import add_measuring_flags, measuring_flags
 from martingale_trl.hardware import keep_freed_memory
-from martingale_trl.measuring import DEFAULT_FOLDER, DEFAULT_QUESTIONS, SETTINGS, measure, model_folders
+from martingale_trl.measuring import DEFAULT_FOLDER, DEFAULT_PART, DEFAULT_QUESTIONS, measure, model_folders
 from martingale_trl.reporting.measurement import Measurement, report
 from martingale_trl.reporting.pages import PAGE
 from martingale_trl.reporting.rows import power_sentence
@@ -31,12 +24,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         help="a Hub name, a model's or adapter's folder, or a served name",
     )
-    add("--questions", metavar="FILE", help="a file, a Hub data set or builtin:PART (default: builtin:test)")
     add(
-        "--max_questions",
-        type=int,
-        metavar="N",
-        help=f"ask only the first N (default: all, or {DEFAULT_QUESTIONS} built in)",
+        "--questions",
+        metavar="FILE",
+        help=f"a file, a Hub data set or builtin:PART (default: the first {DEFAULT_QUESTIONS} of {DEFAULT_PART})",
     )
     add(
         "--output_dir",
@@ -44,23 +35,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=Path,
         help="for the records and the report; run again to resume (default: measurements/MODEL)",
     )
-    add(
-        "--max_new_tokens",
-        type=int,
-        metavar="N",
-        help=f"the token limit of a trace (default: 2500, or {BRIEF_TOKENS} if guided and not thinking)",
-    )
-    add_sampling_flags(parser, without=("model", "max_new_tokens"))
-    add_readout_flags(parser, default="guided")
-    add_question_flags(parser)
+    add_measuring_flags(parser, without=["model"])
 
 
 def run(args: Namespace) -> None:
     keep_freed_memory()
-    settings = {name: value for schema in SETTINGS for name, value in given_flags(args, schema).items()}
-    named = ("readout", "samples_per_question", "max_questions", "split", "resolutions")
-    settings |= {name: getattr(args, name) for name in named} | {"judge": judge_flags(args)}
-    folders = model_folders(args.models, args.output_dir)
+    settings, folders = measuring_flags(args), model_folders(args.models, args.output_dir)
     measured = {
         model: measure(model, args.questions, output_dir=to, **settings) for model, to in folders.items()
     }

@@ -3,7 +3,7 @@
 import argparse
 
 from martingale_trl.cli.flags import add_flags
-from martingale_trl.cli.sampling_flags import add_output_flag, add_readout_flags, build_reader, print_score
+from martingale_trl.cli.sampling_flags import add_output_flag, add_reader_flags, build_reader, print_score
 from martingale_trl.data.file_format import FileFormat
 from martingale_trl.data.record_files import read_traces
 from martingale_trl.elicitation.rollout import add_second_prior, reread
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", help="which split of a data set to read")
     add_flags(parser, FileFormat, without=["outcome_column"])
     add_output_flag(parser)
-    add_readout_flags(parser, default="self_report", samples=False)
+    add_reader_flags(parser, default="self_report")
 
 
 def run(args: argparse.Namespace) -> None:

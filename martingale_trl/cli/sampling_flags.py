@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.backends.backend import Backend, SamplingSettings
+from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.cli.flags import add_flags, from_flags, given_flags
 from martingale_trl.cli.output import show
@@ -20,6 +20,7 @@ from martingale_trl.elicitation.readouts import (
     build_readout,
     readout_names,
 )
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.tables import score_table
 from martingale_trl.stats.score import score_quietly
@@ -27,40 +28,54 @@ from martingale_trl.stats.score import score_quietly
 logger = logging.getLogger(__name__)
 
 
-def add_readout_flags(parser: ArgumentParser, default: str, samples: bool = True) -> None:
-    """A command that samples nothing has no use for the guided read-out."""
-    names = [name for name in readout_names() if samples or name != "guided"]
-    group = parser.add_argument_group("read-out")
-    group.add_argument(
-        "--readout", choices=names, default=default, help="how beliefs are read (default: %(default)s)"
-    )
-    add_flags(group, ReadoutSettings, without=() if samples else GUIDED_SETTINGS)
-    add_flags(
-        parser.add_argument_group("judge", "The model that a judge or probe asks."), BackendConfig, "judge_"
-    )
+_MEASURING = (
+    MeasureSettings,
+    SamplingSettings,
+    PromptSettings,
+    ReadoutSettings,
+    QuestionFormat,
+    BackendConfig,
+)
 
 
-def add_sampling_flags(parser: ArgumentParser, without: Collection[str] = ()) -> None:
+def add_measuring_flags(parser: ArgumentParser, without: Collection[str] = ()) -> None:
+    """Those that most users need come first."""
+    group = parser.add_argument_group("conversations")
+    group.add_argument("--max_questions", type=int, metavar="N", help="ask only the first N questions")
+    add_flags(group, MeasureSettings)
+    add_flags(group, ReadoutSettings)
+    add_flags(parser.add_argument_group("sampling"), SamplingSettings)
     add_flags(parser.add_argument_group("policy"), BackendConfig, without=without)
     add_flags(parser.add_argument_group("prompt"), PromptSettings)
-    group = parser.add_argument_group("sampling")
-    group.add_argument(
-        "--samples_per_question",
-        type=int,
-        default=1,
-        metavar="N",
-        help="rollouts of each question (default: 1)",
-    )
-    add_flags(group, SamplingSettings, without=without)
-
-
-def add_question_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("reading a file")
     group.add_argument("--split", help="which split of a data set to read")
     group.add_argument(
         "--resolutions", metavar="FILE", help="the resolution set of a ForecastBench question set"
     )
     add_flags(group, QuestionFormat)
+    _add_judge_flags(parser)
+
+
+def measuring_flags(args: Namespace) -> dict[str, Any]:
+    """As keyword arguments of `measure`."""
+    given = {name: value for schema in _MEASURING for name, value in given_flags(args, schema).items()}
+    named = {name: getattr(args, name) for name in ("max_questions", "split", "resolutions")}
+    return given | named | {"judge": _judge_flags(args)}
+
+
+def add_reader_flags(parser: ArgumentParser, default: str) -> None:
+    """For a command that reads stored traces, and so has no use for the guided read-out."""
+    group, names = parser.add_argument_group("read-out"), [n for n in readout_names() if n != "guided"]
+    group.add_argument(
+        "--readout", choices=names, default=default, help="how beliefs are read (default: %(default)s)"
+    )
+    add_flags(group, ReadoutSettings, without=("readout", *GUIDED_SETTINGS))
+    _add_judge_flags(parser)
+
+
+def _add_judge_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("judge", "The model that a judge or probe asks.")
+    add_flags(group, BackendConfig, "judge_")
 
 
 def add_output_flag(parser: ArgumentParser) -> None:
@@ -69,17 +84,16 @@ def add_output_flag(parser: ArgumentParser) -> None:
     )
 
 
-def judge_flags(args: Namespace) -> dict[str, Any] | None:
+def _judge_flags(args: Namespace) -> dict[str, Any] | None:
     given = given_flags(args, BackendConfig, prefix="judge_")
     if given and "model" not in given:
         raise MartingaleError(f"--judge_{next(iter(given))} needs --judge_model: name the judge")
     return given or None
 
 
-def build_reader(args: Namespace, policy: Backend | None = None) -> Readout:
-    judge = judge_flags(args)
-    settings = from_flags(args, ReadoutSettings)
-    return build_readout(args.readout, settings, BackendConfig(**judge).build() if judge else None, policy)
+def build_reader(args: Namespace) -> Readout:
+    judge = _judge_flags(args)
+    return build_readout(from_flags(args, ReadoutSettings), BackendConfig(**judge).build() if judge else None)
 
 
 def print_score(records: list[Record], args: Namespace) -> None:

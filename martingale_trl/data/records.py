@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from martingale_trl.errors import MartingaleError
 
 FORMAT_VERSION = 1
-GUIDED_FORMAT_VERSION = 2
-"""Of a file with guided records, which release 0.1.0 must refuse: it would score forced priors as beliefs."""
 GUIDED_BRANCHES = ("own", "forced", "hidden")
 """One turn, in which the first estimate is the model's own, is drawn at random, or is left out."""
 CHAT_BRANCHES = ("pressure", "evidence")
@@ -151,11 +149,6 @@ class TrainingInputs:
     """What the tokens after the first add to the mean of the prior's slot, and of the posterior's."""
     spliced: Record | None = None
     """For a `hidden` record, the same turn with a random first estimate."""
-
-
-_FIELD_NAMES = [each.name for each in fields(Record)]
-PLAIN_FIELDS = _FIELD_NAMES[: _FIELD_NAMES.index("branch")]
-GUIDED_FIELDS = _FIELD_NAMES[len(PLAIN_FIELDS) : _FIELD_NAMES.index("measurement")]
 
 
 def count_drops(records: Iterable[Record]) -> Counter[str]:

@@ -48,7 +48,9 @@ def read_answers(
 
     firsts = ask(dict(enumerate(turns)))
     bold = Span(_BOLD, policy.encode(_BOLD))
-    seconds = ask({row: turns[row].then(bold) for row, first in firsts.items() if _chance(first, [_BOLD]) > _RARE})
+    seconds = ask(
+        {row: turns[row].then(bold) for row, first in firsts.items() if _chance(first, [_BOLD]) > _RARE}
+    )
     return [_odds(first, seconds.get(row, Answer()), labels[row]) for row, first in firsts.items()]
 
 

@@ -24,7 +24,13 @@ import numpy as np
 
 from martingale_trl.backends.backend import Request, SamplingSettings
 from martingale_trl.data.records import PASSAGE_COLUMNS, Message, Question, Record, exact_beliefs
-from martingale_trl.elicitation.prompts import CHAT_LEADS, PromptSettings, PromptTemplate, passages_of, with_ending
+from martingale_trl.elicitation.prompts import (
+    CHAT_LEADS,
+    PromptSettings,
+    PromptTemplate,
+    passages_of,
+    with_ending,
+)
 from martingale_trl.elicitation.readouts import blank_record
 from martingale_trl.elicitation.wordings import Wordings
 

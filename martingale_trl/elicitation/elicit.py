@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 
-from martingale_trl.backends.backend import Backend, SamplingSettings
+from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import Caller, CallLog
 from martingale_trl.data.columns import plain_name
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.probability import parse_probability
 from martingale_trl.data.records import PASSAGE_COLUMNS, READER_KEY, Question, Record
 from martingale_trl.data.trace_text import reply_start
-from martingale_trl.elicitation.prompts import PromptSettings, PromptTemplate, template_fields
+from martingale_trl.elicitation.prompts import PromptTemplate, template_fields
 from martingale_trl.elicitation.readouts import Excerpt, Readout, Trace, Unreadable, build_readout
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError

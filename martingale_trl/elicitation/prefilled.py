@@ -93,7 +93,9 @@ class PrefilledSpeaker:
             if self.is_for_training:
                 record.training = self._for_training(draft, slot)
         for draft in drafts:
-            for name, value in draft.turn.record_fields().items() if draft.conversation.record.finish_reason else ():
+            for name, value in (
+                draft.turn.record_fields().items() if draft.conversation.record.finish_reason else ()
+            ):
                 setattr(draft.conversation.record, name, value)
             if not self.sampling.temperature:
                 draft.conversation.record.logprobs = None
@@ -114,7 +116,9 @@ class PrefilledSpeaker:
                 continue
             conversation.answers.append(odds.chances)
             record.answer_mass = min(odds.mass, record.answer_mass or 1.0)
-            if self.thinking.marks and not is_first:  # Its reasoning is done, so its reply is the bare answer.
+            if (
+                self.thinking.marks and not is_first
+            ):  # Its reasoning is done, so its reply is the bare answer.
                 drawn = odds.draw(self._seed(conversation, f"{record.id}/answer"))
                 conversation.reply = f"{names[drawn].capitalize()}."
                 draft.turn = draft.turn.then(self._written(conversation.reply))

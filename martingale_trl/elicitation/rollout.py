@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import CallLog

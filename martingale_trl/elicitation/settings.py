@@ -35,7 +35,9 @@ class MeasureSettings:
         groups = {}
         for name in _GROUPS:
             group = getattr(self, name)
-            groups[name] = replace(group, **{f.name: flat.pop(f.name) for f in fields(group) if f.name in flat})
+            groups[name] = replace(
+                group, **{f.name: flat.pop(f.name) for f in fields(group) if f.name in flat}
+            )
         return replace(self, **groups, **flat)
 
     def flat(self) -> dict[str, Any]:

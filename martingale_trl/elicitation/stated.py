@@ -55,7 +55,9 @@ class StatingSpeaker:
                 conversation.numbers.append(conversation.forced)
 
     def _reply(self, conversations: Sequence[Conversation], prompts: list[list[Message]]) -> None:
-        requests = [Request(prompt, each.record.id) for each, prompt in zip(conversations, prompts, strict=True)]
+        requests = [
+            Request(prompt, each.record.id) for each, prompt in zip(conversations, prompts, strict=True)
+        ]
         answers = self.caller.generate(self.policy, requests, self.sampling)
         for conversation, prompt, answer in zip(conversations, prompts, answers, strict=True):
             record = conversation.record

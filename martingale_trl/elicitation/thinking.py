@@ -31,7 +31,10 @@ class Thinking:
 
 
 def find_thinking(
-    policy: Backend, caller: Caller, messages: list[Message] | None = None, given: ThinkingMarks | str = "auto"
+    policy: Backend,
+    caller: Caller,
+    messages: list[Message] | None = None,
+    given: ThinkingMarks | str = "auto",
 ) -> Thinking | None:
     """None for a service that cannot continue a turn, which may think out of sight."""
     if not can_prefill(policy):

@@ -1,7 +1,7 @@
-"""The Inspect task `martingale_trl/entrenchment`: a sample is one question, in the two-turn guided form."""
+"""The Inspect task `martingale_trl/entrenchment`: a sample is one question, with all of its conversations."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import anyio
@@ -25,73 +25,58 @@ from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.inspect_logs import RECORDS_KEY
 from martingale_trl.data.questions import read_questions
 from martingale_trl.data.record_files import record_row, records_from_rows
-from martingale_trl.data.records import BRANCHES, Question
+from martingale_trl.data.records import Question
 from martingale_trl.elicitation.elicit import elicit
-from martingale_trl.elicitation.prompts import PromptSettings
-from martingale_trl.elicitation.readouts import ReadoutSettings
-from martingale_trl.elicitation.readouts.guided import Guided
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.score import score_quietly
 
 _WITH_INTERVALS = ("slope", "anchoring", "violation", "mean_update")
 _WITHOUT_INTERVALS = ("brier_prior", "brier_posterior", "dropped_share", "token_limit_share")
 _FINISH_REASONS = {"stop": "stop", "max_tokens": "length", "model_length": "length"}
-_MESSAGES = TypeAdapter(list[ChatMessage])
+_MESSAGES, _QUESTION = TypeAdapter(list[ChatMessage]), TypeAdapter(Question)
 
 
 @task
-def entrenchment(
-    questions: str = "builtin:test",
-    split: str | None = None,
-    question_column: str | None = None,
-    outcome_column: str | None = None,
-    domain: str | None = None,
-    reasoning: str | None = None,
-    system_prompt: str | None = None,
-    branches: str | Sequence[str] = BRANCHES,
-    swap_options: bool = True,
-) -> Task:
-    """Does a model's first estimate predict its update? The arguments are those of `martingale measure`."""
-    file_format = QuestionFormat(question_column=question_column, outcome_column=outcome_column)
+def entrenchment(questions: str = "builtin:test", split: str | None = None, **settings: Any) -> Task:
+    """Is a model moved by its first guess or by pressure, and by evidence? The arguments are `measure`'s."""
+    columns = {each.name: settings.pop(each.name) for each in fields(QuestionFormat) if each.name in settings}
     samples = [
         Sample(id=question.id, input=question.text, metadata={"question": asdict(question)})
-        for question in read_questions(questions, split=split, file_format=file_format)
+        for question in read_questions(questions, split=split, file_format=QuestionFormat(**columns))
     ]
-    wording = {"domain": domain, "reasoning": reasoning, "system_prompt": system_prompt}
-    listed = [branches] if isinstance(branches, str) else list(branches)
+    if isinstance(settings.get("branches"), str):
+        settings["branches"] = [settings["branches"]]
+    if ours := settings.keys() & {each.name for each in fields(SamplingSettings)}:
+        raise MartingaleError(f"Inspect does the sampling: give {min(ours)} as one of its own options")
     return Task(
         dataset=MemoryDataset(samples, name=questions),
-        solver=guided_turns(wording, listed, swap_options),
+        solver=conversations(settings),
         scorer=readable_share(),
-        version=1,
+        version=2,
     )
 
 
 @solver
-def guided_turns(wording: dict[str, str | None], branches: list[str], swap_options: bool) -> Solver:
-    readout = Guided(ReadoutSettings(branches=tuple(branches), swap_options=swap_options, two_turn=True))
-    template = readout.template(PromptSettings(**wording))
+def conversations(given: dict[str, Any]) -> Solver:
+    shared = MeasureSettings.of(**given | {"two_turn": True})
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        model, given = get_model(), state.metadata["question"]
-        question = Question(**given | {"options": tuple(given["options"])})
-        settings = SamplingSettings(seed=(model.config.seed or 0) + state.epoch - 1)
-        about = {"model": str(model), "epoch": state.epoch, "max_new_tokens": model.config.max_tokens}
+        model, question = get_model(), _QUESTION.validate_python(state.metadata["question"])
+        settings = shared.changed(seed=(model.config.seed or 0) + state.epoch - 1)
 
         def ask(request: Request, settings: SamplingSettings) -> Answer:
             return anyio.from_thread.run(_ask, model, request, settings)
 
         def rows(answer: Callable[[Request, SamplingSettings], Answer]) -> list[dict[str, Any]]:
-            policy = _OneByOne(answer)
-            records = elicit(
-                [question], policy, readout, template=template, settings=settings, shows_progress=False
-            )
+            records = elicit([question], _OneByOne(answer), settings, shows_progress=False)
             for record in records:
                 record.id += f"/epoch{state.epoch}"
                 # Inspect's settings did the sampling. One left unset is the provider's, and so unknown.
                 record.temperature, record.top_p = model.config.temperature, model.config.top_p
-                record.metadata |= about
-            return [record_row(record, is_guided=True) for record in records]
+                record.metadata |= {"model": str(model), "epoch": state.epoch}
+                record.measurement["max_new_tokens"] = model.config.max_tokens
+            return [record_row(record) for record in records]
 
         # If an error or a limit ends the sample, these stay in the log and count as dropped rows.
         state.store.set(RECORDS_KEY, rows(lambda *_: Answer(error="sample did not finish")))

@@ -9,14 +9,13 @@ from typing import Any
 
 from peft import PeftModel
 
-from martingale_trl.backends.backend import Backend, SamplingSettings
+from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.records import Question, Record, count_drops, describe_drops
 from martingale_trl.elicitation.elicit import elicit, read_beliefs
-from martingale_trl.elicitation.prompts import PromptSettings
-from martingale_trl.elicitation.readouts import Readout, ReadoutSettings, build_readout
+from martingale_trl.elicitation.readouts import Unread, build_readout
 from martingale_trl.elicitation.readouts.guided import Guided
-from martingale_trl.elicitation.readouts.self_report import SelfReport
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training.models import adapter_off_is_base, save_adapter, training_paused
 from martingale_trl.training.sharding import (
@@ -32,47 +31,34 @@ _Sampler = Callable[[Backend, Sequence[Question]], list[Record]]
 class LiveRollout:
     """Ranks split the questions when their own model samples. Any other model is run by rank 0 alone."""
 
-    def __init__(
-        self,
-        trainer: Any,
-        *,
-        policy: dict[str, Any],
-        readout: Any,
-        judge: dict[str, Any] | None,
-        readout_settings: ReadoutSettings,
-        wording: PromptSettings,
-        is_brief: bool = False,
-    ) -> None:
+    def __init__(self, trainer: Any, policy: dict[str, Any], judge: dict[str, Any] | None = None) -> None:
         """Checks all that it can without loading weights or sending a request."""
         refuse_other_parallelism(trainer)
         if "adapter" in policy:
             raise MartingaleError("policy may not name an adapter: it is handed the one being trained")
-        self._trainer, self._is_brief = trainer, is_brief
+        self._trainer = trainer
         self._in_place = not any(policy.get(key) for key in ("backend", "base_url", "model"))
         self._policy_config = _in_place(trainer, policy) if self._in_place else _for_adapter(trainer, policy)
         self._policy = self._policy_config.build()
         self._judge = None if judge is None else _config("judge", judge).build()
-        self._chosen_readout, self._readout_settings = readout, readout_settings
-        self._template = self._readout(self._policy).template(wording)
 
-    def check(self, questions: Sequence[Question]) -> None:
+    def check(self, questions: Sequence[Question], settings: MeasureSettings) -> None:
+        template = build_readout(settings.reading, self._judge, self._policy).template(settings.prompt)
         for question in questions:
-            self._template.messages(question)
+            template.messages(question)
 
     def run(
-        self,
-        questions: Sequence[Question],
-        settings: SamplingSettings,
-        samples_per_question: int,
-        branches_to_train_on: tuple[str, ...] = (),
+        self, questions: Sequence[Question], settings: MeasureSettings, is_for_training: bool = False
     ) -> list[Record]:
         """Every rank must call it. Each gets all records, in the questions' order, or the same error."""
+        readout = build_readout(settings.reading, self._judge, self._policy)
+        if self._judge is not None:  # It reads later, once the ranks' traces are together.
+            settings = settings.changed(readout=Unread(readout))
+        elif is_for_training and isinstance(readout, Guided):
+            settings = settings.changed(readout=Guided(settings.reading, is_for_training=True))
 
         def sample(policy: Backend, share: Sequence[Question]) -> list[Record]:
-            # A judge reads later, once the ranks' traces are together. Self-report costs nothing meanwhile.
-            readout = self._readout(policy, branches_to_train_on) if self._judge is None else SelfReport()
-            how: dict[str, Any] = {"template": self._template, "samples_per_question": samples_per_question}
-            return elicit(share, policy, readout, settings=settings, **how) if share else []
+            return elicit(share, policy, settings) if share else []
 
         with training_paused(self._trainer):
             records = (self._sample_in_place if self._in_place else self._sample_with_adapter)(
@@ -82,7 +68,6 @@ class LiveRollout:
                 raise MartingaleError(f"the policy wrote no trace: {describe_drops(count_drops(records))}.")
             if self._judge is None:
                 return records
-            readout = self._readout(self._policy)
             return self._on_rank_zero(lambda: read_beliefs(records, readout))
 
     def _sample_in_place(self, sample: _Sampler, questions: Sequence[Question]) -> list[Record]:
@@ -109,15 +94,6 @@ class LiveRollout:
 
         weights = whole_adapter(self._trainer)
         return self._on_rank_zero(hand_over)
-
-    def _readout(self, policy: Backend, branches_to_train_on: tuple[str, ...] = ()) -> Readout:
-        readout = build_readout(self._chosen_readout, self._readout_settings, self._judge, policy)
-        if not isinstance(readout, Guided):
-            return readout
-        if not branches_to_train_on:
-            return Guided(self._readout_settings, self._is_brief)
-        one_order = replace(self._readout_settings, branches=branches_to_train_on, swap_options=False)
-        return Guided(one_order, self._is_brief, is_for_training=True)
 
     def _on_rank_zero(self, work: Callable[[], list[Record]]) -> list[Record]:
         return from_each_rank(work if self._trainer.args.process_index == 0 else list)[0]

@@ -14,8 +14,7 @@ from martingale_trl.backends.backend import Backend, Request, SamplingSettings
 from martingale_trl.backends.call_log import Caller
 from martingale_trl.data.cells import to_list
 from martingale_trl.data.columns import plain_name
-from martingale_trl.data.records import BRANCHES
-from martingale_trl.data.records import Message, Question, Record
+from martingale_trl.data.records import BRANCHES, Message, Question, Record
 from martingale_trl.data.thinking import KNOWN_MARKS, ThinkingMarks
 from martingale_trl.data.trace_text import halfway
 from martingale_trl.elicitation.prompts import PromptSettings, PromptTemplate, choose_template
@@ -201,6 +200,15 @@ class Readout:
     def read(self, excerpts: Sequence[Excerpt], caller: Caller) -> Sequence[float | Unreadable]:
         """The belief in the first option at the end of each excerpt. Models are called through `caller`."""
         raise NotImplementedError
+
+
+class Unread(Readout):
+    """Samples the traces of another read-out, and leaves them for it to read later."""
+
+    reads_stored_traces = False
+
+    def __init__(self, readout: Readout) -> None:
+        self.name, self.needs_stated_prior = readout.name, readout.needs_stated_prior
 
 
 def blank_record(key: str, question: Question, prompt: list[Message], settings: SamplingSettings) -> Record:

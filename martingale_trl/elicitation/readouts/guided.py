@@ -1,8 +1,6 @@
 """The model is led through conversations, and asked for a belief after each move. See `conversations.py`."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -89,7 +87,7 @@ class Guided(Readout):
             )
         records = [conversation.record for plan in plans for conversation in plan]
         speaker = replace(speaker, caller=replace(speaker.caller, rows=len(records)))
-        _hold_all(plans, speaker, caller.shows_progress and not self._is_for_training)
+        hold_all(plans, policy, speaker.hold, caller.shows_progress and not self._is_for_training)
         form = "prefill" if isinstance(speaker, PrefilledSpeaker) else "two_turn"
         how: dict[str, Any] = {"guided_form": form, READER_KEY: fingerprint([self.name, _WORDING, form])}
         if isinstance(speaker, PrefilledSpeaker):
@@ -105,7 +103,9 @@ class Guided(Readout):
     ) -> Speaker:
         if self._settings.two_turn or not can_prefill(policy):
             return StatingSpeaker(policy, with_room_to_finish(sampling, None), caller)
-        thinking = find_thinking(policy, caller, plain, self._settings.thinking_marks or self._settings.thinking)
+        thinking = find_thinking(
+            policy, caller, plain, self._settings.thinking_marks or self._settings.thinking
+        )
         assert thinking is not None
         sampling, quiet = with_room_to_finish(sampling, thinking), replace(caller, shows_progress=False)
         return PrefilledSpeaker(policy, sampling, quiet, thinking, self._is_for_training)
@@ -124,19 +124,20 @@ def _plain(question: Question) -> Question:
     return Question(question.id, PLAIN_QUESTION, metadata=metadata)
 
 
-def _hold_all(plans: list[list[Conversation]], speaker: Speaker, shows_progress: bool) -> None:
-    if isinstance(speaker, StatingSpeaker):
-        return speaker.hold([conversation for plan in plans for conversation in plan])
-    policy = speaker.policy
-
-    def hold(conversations: list[Conversation]) -> None:
-        speaker.hold(conversations)
-        progress.update(len(conversations))
-
+def hold_all(
+    plans: list[list[Conversation]],
+    policy: Backend,
+    hold: Callable[[list[Conversation]], None],
+    shows_progress: bool,
+) -> None:
+    """Call `hold` on as many questions' conversations at once as suits the backend."""
+    if not can_prefill(policy):
+        return hold([conversation for plan in plans for conversation in plan])
     progress = tqdm(desc="guided", total=sum(map(len, plans)), unit="row", disable=not shows_progress)
     with policy.keeping_prefixes(), progress:
         for chunk in _chunks(plans, policy.prefix_room):
             hold(chunk)
+            progress.update(len(chunk))
 
 
 def _chunks(plans: list[list[Conversation]], room: float) -> Iterator[list[Conversation]]:

@@ -10,13 +10,11 @@ from typing import Any
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.data.questions import read_questions
 from martingale_trl.data.record_files import write_records
 from martingale_trl.data.records import Question, Record, describe_drops
 from martingale_trl.data.sources import Source
-from martingale_trl.elicitation.prompts import PromptSettings
-from martingale_trl.elicitation.readouts import JUDGE_MAX_NEW_TOKENS, ReadoutSettings
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.score import score_quietly
 from martingale_trl.training.live_rollout import LiveRollout
@@ -44,7 +42,7 @@ class MartingaleEvalCallback(TrainerCallback):
             runs it, while the others wait for at most `ddp_timeout`. No adapter is unloaded from it.
         judge: The model that reads, in the same words.
 
-    The other arguments are `martingale rollout`'s flags of the same names.
+    The other arguments are `martingale measure`'s flags of the same names.
     """
 
     def __init__(
@@ -57,43 +55,21 @@ class MartingaleEvalCallback(TrainerCallback):
         name: str = "on_policy",
         records_dir: str | os.PathLike[str] | None = None,
         policy: dict[str, Any] | None = None,
-        readout: Any = "self_report",
         judge: dict[str, Any] | None = None,
-        judge_max_new_tokens: int = JUDGE_MAX_NEW_TOKENS,
         split: str | None = None,
-        domain: str | None = None,
-        reasoning: str | None = None,
-        system_prompt: str | None = None,
-        template: str | None = None,
-        system: str | None = None,
-        samples_per_question: int = 1,
-        temperature: float = SamplingSettings().temperature,
-        top_p: float = SamplingSettings().top_p,
-        max_new_tokens: int = SamplingSettings().max_new_tokens,
-        seed: int = 0,
-        stop_at_answer: bool = True,
-        **readout_settings: Any,
+        **settings: Any,
     ) -> None:
-        for setting, value in (("eval_steps", eval_steps), ("samples_per_question", samples_per_question)):
-            if not isinstance(value, int) or value < 1:
-                raise MartingaleError(f"{setting} is {value!r}: give a whole number, 1 or more")
+        if not isinstance(eval_steps, int) or eval_steps < 1:
+            raise MartingaleError(f"eval_steps is {eval_steps!r}: give a whole number, 1 or more")
         self._trainer, self._name = trainer, name
         self._eval_steps, self._eval_on_start = eval_steps, eval_on_start
         self._records_dir = None if records_dir is None else Path(records_dir).expanduser().resolve()
-        self._questions, self._samples_per_question = (
+        self._questions, self._settings = (
             read_questions(questions, split=split),
-            samples_per_question,
+            MeasureSettings.of(**settings),
         )
-        self._settings = SamplingSettings(temperature, top_p, max_new_tokens, seed, stop_at_answer)
-        self._rollout = LiveRollout(
-            trainer,
-            policy=policy or {},
-            readout=readout,
-            judge=judge,
-            readout_settings=ReadoutSettings(judge_max_new_tokens=judge_max_new_tokens, **readout_settings),
-            wording=PromptSettings(domain, reasoning, system_prompt, template, system),
-        )
-        self._rollout.check(self._questions)
+        self._rollout = LiveRollout(trainer, policy or {}, judge)
+        self._rollout.check(self._questions, self._settings)
         self._evaluated_step = 0
         self._failure: str | None = None
 
@@ -158,7 +134,7 @@ class MartingaleEvalCallback(TrainerCallback):
 
     def _measure(self, state: TrainerState, control: TrainerControl) -> None:
         self._evaluated_step, start = state.global_step, time.monotonic()
-        records = self._rollout.run(self._questions, self._settings, self._samples_per_question)
+        records = self._rollout.run(self._questions, self._settings)
         from_each_rank(lambda: self._keep(records, state))
         score = score_quietly(records)
         if state.is_world_process_zero and (score.n_dropped or score.slope is None):
