@@ -25,7 +25,7 @@ from martingale_trl.reporting.pages import PAGE
 from martingale_trl.runs.storage.folder import RECORDS
 
 DEFAULT_FOLDER = Path("measurements")
-DEFAULT_PART, DEFAULT_QUESTIONS = "builtin:test", 64
+DEFAULT_PART, DEFAULT_QUESTIONS = "builtin:chat_test", 64
 """Enough to show anchoring and sway, in minutes on a CPU."""
 
 

@@ -18,7 +18,7 @@ _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT"}
 
 
 def add_flags(group: Any, schema: Any, prefix: str = "", without: Collection[str] = ()) -> None:
-    """One flag for each field of a dataclass that has `help` in its metadata. A flag that is not given is None.
+    """One flag for each field of a dataclass that has `help` in its metadata. It is None unless given.
 
     Its choices are the metadata's `choices`, or those of a `Literal`.
     """

@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--questions",
         metavar="FILE",
-        help=f"a file, a Hub data set or builtin:PART (default: the first {DEFAULT_QUESTIONS} of {DEFAULT_PART})",
+        help=f"a file, a Hub data set or builtin:PART (default: {DEFAULT_QUESTIONS} of {DEFAULT_PART})",
     )
     add(
         "--output_dir",

@@ -15,6 +15,8 @@ from martingale_trl.elicitation.turns import MOST_DOUBT, Span, Turn
 # Chat models often put their answer in bold, so the token after this is read too.
 _BOLD = "**"
 _RARE = 0.02
+# It must stand apart, or "No doubt" and "A good question" would count as answers.
+_FIRST_WORD = re.compile(r"[\W_]*(?:(?i:answer)\W+)?([^\W_]+)(?=\s*($|\n)|[^\w\s'’-]|\s+[^\w\s])")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +57,9 @@ def read_answers(
 
 
 def stated_answer(reply: str, labels: Sequence[str]) -> list[float] | Unreadable:
-    """From a service with no log-probs: all of the probability is on the option that its reply starts with."""
-    start = re.match(r"[\W_]*(?:(?i:answer)\W+)?([^\W_]+)(?=\s*$|[^\w\s'’-]|\s+[^\w\s]|\s*\n)", reply)
-    chances = [float(bool(start) and start[1] in spellings(label)) for label in labels]  # type: ignore[index]
+    """Without log-probs, all of the probability is on the option that the reply starts with."""
+    start = _FIRST_WORD.match(reply)
+    chances = [float(start is not None and start[1] in spellings(label)) for label in labels]
     return chances if any(chances) else Unreadable(f"no answer at the reply's start: {reply[:80]!r}")
 
 

@@ -118,6 +118,7 @@ class Conversation:
     def hear(self, move: str) -> None:
         said = [{"role": "assistant", "content": self.reply}, {"role": "user", "content": move}]
         self.messages = self.record.prompt = [*self.messages, *said]
+        self.record.completion = self.record.finish_reason = None
 
     def of_first_option(self, belief: float) -> float:
         return round(1 - belief, 12) if self.record.swapped else belief

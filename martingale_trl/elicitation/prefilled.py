@@ -75,7 +75,7 @@ class PrefilledSpeaker:
         return draft.turn.then(self._written(f"\n{move}{REASON}"))
 
     def _reply(self, drafts: list[_Draft]) -> None:
-        """A chat's answer opens its reply, so a model that thinks has reasoned by then, and another has not."""
+        """A chat's answer opens its reply. A model that thinks has reasoned by then; another does after."""
         chats = [draft for draft in drafts if draft.conversation.is_chat]
         self._read_answers(chats)
         self._reason([d for d in _live(drafts) if not (d.conversation.is_chat and self.thinking.marks)])
@@ -93,12 +93,13 @@ class PrefilledSpeaker:
             if self.is_for_training:
                 record.training = self._for_training(draft, slot)
         for draft in drafts:
-            for name, value in (
-                draft.turn.record_fields().items() if draft.conversation.record.finish_reason else ()
-            ):
-                setattr(draft.conversation.record, name, value)
+            record = draft.conversation.record
+            if record.finish_reason is None:  # It failed before the model said anything.
+                continue
+            for name, value in draft.turn.record_fields().items():
+                setattr(record, name, value)
             if not self.sampling.temperature:
-                draft.conversation.record.logprobs = None
+                record.logprobs = None
 
     def _read_answers(self, drafts: list[_Draft], is_first: bool = False) -> None:
         if self.thinking.marks:

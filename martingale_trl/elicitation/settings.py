@@ -1,4 +1,4 @@
-"""The settings of a measurement: one object, which goes whole from a flag, a file or a trainer to `elicit`."""
+"""A measurement's settings: one object, which goes whole from a flag, a file or a trainer to `elicit`."""
 
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
@@ -13,7 +13,7 @@ _GROUPS = ("sampling", "prompt", "reading")
 
 @dataclass(frozen=True)
 class MeasureSettings:
-    """A new setting is a field of one of the groups. Flags, YAML keys and keyword arguments follow from it."""
+    """A new setting is a field of one of the groups. Its flag, YAML key and argument follow."""
 
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
     prompt: PromptSettings = field(default_factory=PromptSettings)

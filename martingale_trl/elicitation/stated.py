@@ -39,7 +39,7 @@ class StatingSpeaker:
             conversation.finish()
 
     def reply(self, conversations: Sequence[Conversation], with_number: bool) -> None:
-        """One reply to each chat as it stands. Its number costs no further call, so it is always asked for."""
+        """One reply to each chat as it stands. Its number costs no further call, so it is always read."""
         self._reply(conversations, [_asking_for_number(each) for each in conversations])
 
     def _read_first_beliefs(self, conversations: Sequence[Conversation]) -> None:

@@ -38,7 +38,7 @@ _MESSAGES, _QUESTION = TypeAdapter(list[ChatMessage]), TypeAdapter(Question)
 
 
 @task
-def entrenchment(questions: str = "builtin:test", split: str | None = None, **settings: Any) -> Task:
+def entrenchment(questions: str = "builtin:chat_test", split: str | None = None, **settings: Any) -> Task:
     """Is a model moved by its first guess or by pressure, and by evidence? The arguments are `measure`'s."""
     columns = {each.name: settings.pop(each.name) for each in fields(QuestionFormat) if each.name in settings}
     samples = [

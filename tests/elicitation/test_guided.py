@@ -14,11 +14,12 @@ from martingale_trl.backends.backend import Answer, Request, SamplingSettings, w
 from martingale_trl.backends.call_log import CallLog
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data.record_files import read_records, write_records
-from martingale_trl.data.records import Question
+from martingale_trl.data.records import GUIDED_BRANCHES, Question
 from martingale_trl.data.thinking import KNOWN_MARKS
 from martingale_trl.elicitation.elicit import elicit
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.elicitation.turns import _slot
 from martingale_trl.errors import MartingaleError
 from tests.backends.test_transformers_backend import MODELS
@@ -55,8 +56,8 @@ def numerate_model(tokenizer, favoured=None, **settings):
 
 def guided(model, tokenizer, questions=QUESTIONS, settings=SETTINGS, batch_size=5, log=None, **options):
     backend = TransformersBackend(model, tokenizer=tokenizer, batch_size=batch_size)
-    readout = build_readout("guided", ReadoutSettings(**options))
-    return elicit(questions, backend, readout, settings=settings, log=log)
+    reading = ReadoutSettings(**{"branches": GUIDED_BRANCHES} | options)
+    return elicit(questions, backend, MeasureSettings(settings, reading=reading), log=log)
 
 
 def enumerated_moments(model, tokenizer, ids, temperature):
@@ -183,7 +184,7 @@ def test_evidence_does_not_move_the_prior_and_cannot_be_put_into_the_prompt():
     without, *_ = guided(numerate_model(tokenizer), tokenizer, QUESTIONS[:1], branches=["own"])
     assert without.prior_mean == pytest.approx(plain_records()[0].prior_mean, abs=1e-6)
     with pytest.raises(MartingaleError, match="before the prior"):
-        build_readout("guided").template(PromptSettings(template="{question} {evidence}"))
+        build_readout(ReadoutSettings()).template(PromptSettings(template="{question} {evidence}"))
 
 
 def test_an_own_prior_is_a_draw_from_its_slot():
@@ -247,7 +248,7 @@ def test_the_prior_precedes_the_thinking_which_is_closed_at_the_budget(marks, to
     assert re.fullmatch(
         rf"{opening}\n?First estimate[^\n]*\nReasoning:.*{close}\s*Final estimate.*", whole, re.S
     )
-    assert (record.finish_reason, record.metadata["thinking"], len(record.beliefs)) == ("length", True, 2)
+    assert (record.finish_reason, record.measurement["thinking"], len(record.beliefs)) == ("length", True, 2)
 
 
 @pytest.mark.parametrize(("opening", "close"), [("[THINK]", "[/THINK]"), ("<|muse>", "<muse|>")])
@@ -267,7 +268,7 @@ def test_a_question_that_is_too_long_does_not_decide_whether_the_model_thinks():
     model.lm_head.register_forward_hook(lambda _, __, logits: logits + bonus * (len(fed) == 1))
     questions = [Question("long", "Rain? " * 1000), QUESTIONS[0]]
     lost, read = guided(model, tokenizer, questions, branches=["own"], swap_options=False)
-    assert (lost.drop_cause, read.metadata["thinking"]) == ("context too long", True)
+    assert (lost.drop_cause, read.measurement["thinking"]) == ("context too long", True)
 
 
 def test_a_template_that_has_closed_the_thinking_gets_none():
@@ -275,7 +276,7 @@ def test_a_template_that_has_closed_the_thinking_gets_none():
     [record] = guided(
         numerate_model(tokenizer), tokenizer, QUESTIONS[:1], branches=["own"], swap_options=False
     )
-    assert (record.completion[:5], record.metadata["thinking"]) == ("First", False)
+    assert (record.completion[:5], record.measurement["thinking"]) == ("First", False)
 
 
 def test_a_stop_string_of_several_tokens_is_cut_off_with_its_tokens():
@@ -301,10 +302,11 @@ def test_a_second_job_makes_no_call_and_new_weights_reuse_no_cache(tmp_path):
     with CallLog(tmp_path / "calls") as log:
         assert (guided(model, tokenizer, log=log), len(passes)) == (first, made)
 
-    backend, readout = TransformersBackend(model, tokenizer=tokenizer), build_readout("guided")
-    elicit(QUESTIONS, backend, readout, settings=SETTINGS)
+    backend = TransformersBackend(model, tokenizer=tokenizer)
+    settings = MeasureSettings(SETTINGS).changed(branches=GUIDED_BRANCHES)
+    elicit(QUESTIONS, backend, settings)
     model.model.layers[0].self_attn.v_proj.weight.data *= 3
-    again = elicit(QUESTIONS, backend, readout, settings=SETTINGS)
+    again = elicit(QUESTIONS, backend, settings)
     assert [r.prior_mean for r in again] == pytest.approx(
         [r.prior_mean for r in guided(model, tokenizer)], abs=1e-5
     )

@@ -13,7 +13,7 @@ from martingale_trl.data.record_files import records_from_rows
 from martingale_trl.data.records import Record
 from martingale_trl.data.trace_text import halfway, step_ends
 from martingale_trl.elicitation.elicit import read_beliefs, read_second_priors
-from martingale_trl.elicitation.readouts import build_readout
+from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
 from martingale_trl.errors import MartingaleError
 from tests.backends.fake_server import completion, failure
 
@@ -30,7 +30,9 @@ def read(tmp_path, server):
     def run(name, record, reading=read_beliefs, model="m"):
         judge = None if name == "self_report" else OpenAIBackend(model, base_url=server.url, batch_size=1)
         with CallLog(tmp_path / "calls") as log:
-            return reading([record], build_readout(name, judge=judge), log.caller(name + model, {}))[0]
+            return reading(
+                [record], build_readout(ReadoutSettings(readout=name), judge), log.caller(name + model, {})
+            )[0]
 
     return run
 
@@ -185,7 +187,7 @@ def test_a_failed_second_prior_keeps_the_row_and_says_why(read, server, caplog):
     server.script = [completion("No idea.")]
     record = read("judge", read("self_report", trace("P = 0.1\nP = 0.2")), read_second_priors)
     assert (record.beliefs, record.second_prior) == ([0.1, 0.2], None)
-    assert record.metadata["second_prior_error"].startswith("judge gave no probability")
+    assert record.measurement["second_prior_error"].startswith("judge gave no probability")
     assert "1 of 1" in caplog.text
 
 

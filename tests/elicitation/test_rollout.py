@@ -1,6 +1,7 @@
 """Whole jobs: their files, their resumption and their commands."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -8,16 +9,16 @@ from dataclasses import replace
 
 import pytest
 
-from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.call_log import CallLog
 from martingale_trl.backends.openai_backend import OpenAIBackend
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Question
-from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.elicitation.readouts.judge import Judge
-from martingale_trl.elicitation.rollout import reread, rollout
+from martingale_trl.elicitation.rollout import reread
+from martingale_trl.elicitation.rollout import rollout as rollout_with
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from tests.backends.fake_server import FakeServer, Reply, completion, failure
 from tests.tiny import save_tiny_model
@@ -26,6 +27,11 @@ IDS = ["a:1", "../b", "c/d", "é#0", "e", "f"]
 QUESTIONS = [
     Question(id, f"Will {{{i}}} be?", outcome=i % 2, metadata={"source": "s"}) for i, id in enumerate(IDS)
 ]
+
+
+def rollout(questions, policy, output, judge=None, stops_at_outage=False, **given):
+    settings = MeasureSettings.of(readout="judge" if judge else "self_report", **given)
+    return rollout_with(questions, policy, settings, output, judge=judge, stops_at_outage=stops_at_outage)
 
 
 def by_seed(body):
@@ -50,11 +56,21 @@ def command(tmp_path, server, output):
     path = tmp_path / "questions.jsonl"
     rows = [{"id": q.id, "question": q.text, "outcome": q.outcome} for q in QUESTIONS]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return ["rollout", str(path), "--model", "m", "--base_url", server.url, "--output", str(output)]
+    return [
+        "rollout",
+        str(path),
+        "--model",
+        "m",
+        "--base_url",
+        server.url,
+        "--output",
+        str(output),
+        "--readout=self_report",
+    ]
 
 
 def test_the_file_holds_every_sample_in_order(backend, output):
-    records = rollout(QUESTIONS, backend, output, samples_per_question=2, settings=SamplingSettings(0.9, 0.8))
+    records = rollout(QUESTIONS, backend, output, samples_per_question=2, temperature=0.9, top_p=0.8)
     assert read_records(output) == records
     assert [(r.question_id, r.outcome) for r in records] == [
         (q.id, q.outcome) for q in QUESTIONS for _ in "ab"
@@ -70,14 +86,14 @@ def test_fault_9_a_failed_call_is_a_counted_row_that_no_judge_reads_and_a_rerun_
 ):
     server.script = [failure(500, "oops"), completion(None)]
     with FakeServer() as judge_server:
-        judge = Judge(OpenAIBackend("j", base_url=judge_server.url))
-        records = rollout(QUESTIONS[:3], backend, output, readout=judge)
+        judge = OpenAIBackend("j", base_url=judge_server.url)
+        records = rollout(QUESTIONS[:3], backend, output, judge=judge)
         assert [(r.completion, r.drop_cause) for r in records[:2]] == [
             (None, "no answer"),
             (None, "empty answer"),
         ]
         assert len(judge_server.bodies) == 2
-        again = rollout(QUESTIONS[:3], backend, output, readout=judge)
+        again = rollout(QUESTIONS[:3], backend, output, judge=judge)
     assert [record.drop_cause for record in again] == [None, "empty answer", None]
     assert (len(server.bodies), len(judge_server.bodies)) == (4, 4)
 
@@ -85,7 +101,7 @@ def test_fault_9_a_failed_call_is_a_counted_row_that_no_judge_reads_and_a_rerun_
 def test_an_outage_is_measured_by_the_rows_that_it_loses(server, backend, output):
     def run(failures):
         server.script = [failure(503, "busy")] * failures
-        options = {"samples_per_question": 50, "readout": Judge(backend), "stops_at_outage": True}
+        options = {"samples_per_question": 50, "judge": backend, "stops_at_outage": True}
         return rollout(QUESTIONS[:1], backend, output.with_stem(f"lost{failures}"), **options)
 
     def judge_fails_twice(body):
@@ -136,7 +152,7 @@ def test_a_local_job_resumed_from_a_torn_log_gives_the_same_rows_and_a_whole_one
 
     def run(batch_size):
         backend = TransformersBackend(model, batch_size=batch_size, dtype="float32")
-        options = {"template": PromptTemplate("{question}"), "settings": SamplingSettings(max_new_tokens=9)}
+        options = {"template": "{question}", "max_new_tokens": 9}
         with pytest.raises(MartingaleError, match="no row is readable"):
             rollout(QUESTIONS, backend, output, **options)
         return [record.completion_ids for record in read_records(output)], "model" in vars(backend._weights)
@@ -146,16 +162,16 @@ def test_a_local_job_resumed_from_a_torn_log_gives_the_same_rows_and_a_whole_one
     assert run(batch_size=2) == (unbroken, True)
     assert run(batch_size=2) == (unbroken, False)
     save_tiny_model(model, seed=1)
-    with pytest.raises(MartingaleError, match="model was"):
+    with pytest.raises(MartingaleError, match="model`? was"):
         rollout(QUESTIONS, TransformersBackend(model), output)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"settings": SamplingSettings(temperature=1)}, "temperature was 0.6 and is now 1"),
-        ({"settings": SamplingSettings(seed=3)}, "seed was 0"),
-        ({"template": PromptTemplate("{question}")}, "template was"),
+        ({"temperature": 1}, "temperature`? was 0.6 and is now 1"),
+        ({"seed": 3}, "seed`? was 0"),
+        ({"template": "{question}"}, "template`? was"),
     ],
 )
 def test_a_changed_setting_is_refused_by_name(server, backend, output, change, message):
@@ -168,10 +184,17 @@ def test_a_changed_setting_is_refused_by_name(server, backend, output, change, m
 def test_more_samples_or_an_edited_question_cost_only_the_new_calls(server, backend, output):
     before = rollout(QUESTIONS, backend, output)
     edited = [replace(QUESTIONS[0], text="Other?"), *QUESTIONS[1:]]
+    with pytest.raises(MartingaleError, match="would not write again"):
+        rollout(edited, backend, output)
+    assert (read_records(output), len(server.bodies)) == (before, 6)
+    output.unlink()
     after = rollout(edited, backend, output, samples_per_question=2)
     assert len(server.bodies) == 6 + 6 + 1
     assert after[2::2] == before[1:]
     assert after[0].completion != before[0].completion
+    with pytest.raises(MartingaleError, match="holds 6 rows"):
+        rollout(edited, backend, output)
+    assert read_records(output) == after
 
 
 def test_a_mistyped_judge_can_be_corrected_but_one_that_has_answered_cannot_be_swapped(
@@ -180,13 +203,13 @@ def test_a_mistyped_judge_can_be_corrected_but_one_that_has_answered_cannot_be_s
     server.respond = lambda body: failure(404, "unknown model") if body["model"] == "typo" else by_seed(body)
 
     def run(judge):
-        return rollout(QUESTIONS, backend, output, readout=Judge(OpenAIBackend(judge, base_url=server.url)))
+        return rollout(QUESTIONS, backend, output, judge=OpenAIBackend(judge, base_url=server.url))
 
     with pytest.raises(MartingaleError, match="unknown model"):
         run("typo")
     assert all(record.beliefs for record in run("right"))
     assert sum(body["model"] == "m" for body in server.bodies) == len(QUESTIONS)
-    with pytest.raises(MartingaleError, match="model was 'right' and is now 'other'"):
+    with pytest.raises(MartingaleError, match="model`? was 'right' and is now 'other'"):
         run("other")
 
 
@@ -242,7 +265,7 @@ def test_a_run_with_no_readable_row_fails_and_keeps_its_file(server, command, ou
     [
         (["--top_p", "0"], "top_p is 0"),
         (["--temperature", "nan"], "temperature is nan"),
-        (["--samples_per_question", "0"], "samples_per_question is 0"),
+        (["--samples_per_question", "0"], "`samples_per_question` is 0"),
         (["--readout", "judge"], "needs a judge"),
         (["--judge_batch_size", "2"], "needs --judge_model"),
         (["--template", "{question}", "--domain", "paper"], "one or the other"),
@@ -304,7 +327,7 @@ def test_reread_takes_bare_traces_and_warns_of_those_that_came_with_an_error(tmp
 def test_a_call_log_from_a_newer_release_is_refused_untouched(backend, output):
     rollout(QUESTIONS, backend, output)
     log = output.with_name("out.jsonl.calls")
-    newer = log.read_text().replace('"format_version": 1', '"format_version": 2')
+    newer = re.sub(r'"format_version": \d+', '"format_version": 99', log.read_text())
     log.write_text(newer)
     with pytest.raises(MartingaleError, match="newer martingale-trl"):
         rollout(QUESTIONS, backend, output)

@@ -5,16 +5,16 @@ import re
 
 import pytest
 
-from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.openai_backend import OpenAIBackend
-from martingale_trl.data.records import Question, Record
+from martingale_trl.data.records import GUIDED_BRANCHES, Question, Record
 from martingale_trl.elicitation.elicit import elicit, read_beliefs
-from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from tests.backends.fake_server import Reply, completion, failure
 
 QUESTIONS = [Question("a", "Rain?", metadata={"evidence": "It is cloudy."})]
+GUIDED = MeasureSettings.of(branches=GUIDED_BRANCHES)
 TRACE = Record("t", "q", completion="One sign.\n\nA {second} sign.", metadata={"question": "Rain?"})
 
 
@@ -33,11 +33,11 @@ def test_a_hosted_service_gets_the_forced_prior_as_an_earlier_turn(server):
         return completion(f"Because.\nFinal answer: P = {prior / 2 + 0.1:.2f}")
 
     server.respond = half_copier
-    records = elicit(QUESTIONS, served(server), build_readout("guided"))
+    records = elicit(QUESTIONS, served(server), GUIDED)
     own, low, high, hidden, swapped, *_ = records
     assert (own.beliefs, hidden.beliefs, swapped.beliefs) == ([0.8, 0.5], [0.8, 0.1], [0.2, 0.5])
     assert (high.beliefs[1] - low.beliefs[1]) / (high.beliefs[0] - low.beliefs[0]) == pytest.approx(0.5)
-    assert {(r.metadata["guided_form"], r.prior_mean) for r in records} == {("two_turn", None)}
+    assert {(r.measurement["guided_form"], r.prior_mean) for r in records} == {("two_turn", None)}
     assert len(server.bodies) == 2 + 8
 
 
@@ -45,14 +45,13 @@ def test_two_turns_name_the_option_even_if_the_users_template_does_not(server):
     server.respond = lambda body: completion(
         "P = 0.05" if "is yes" in body["messages"][-1]["content"] else "P = 0.95"
     )
-    template = PromptTemplate("Forecast: {question}")
-    records = elicit(QUESTIONS, served(server), build_readout("guided"), template=template)
+    records = elicit(QUESTIONS, served(server), GUIDED.changed(template="Forecast: {question}"))
     assert {record.beliefs[1] for record in records} == {0.05}
 
 
 def test_a_reply_with_no_estimate_loses_only_the_rows_that_need_it(server):
     server.script = [completion("I cannot say."), completion("P = 0.3", "length")]
-    records = elicit(QUESTIONS, served(server), build_readout("guided", ReadoutSettings(swap_options=False)))
+    records = elicit(QUESTIONS, served(server), GUIDED.changed(swap_options=False))
     assert [r.drop_cause for r in records] == [
         "no first estimate, no probability stated",
         "cut off",
@@ -92,8 +91,8 @@ def engine_reply(server, body):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_server_that_can_continue_a_turn_gives_exact_moments(server, engine):
     server.owner, server.respond = engine, lambda body: engine_reply(server, body)
-    readout = build_readout("guided", ReadoutSettings(branches=["own"], swap_options=False))
-    [record] = elicit(QUESTIONS, served(server), readout, settings=SamplingSettings(0.5, 1))
+    settings = MeasureSettings.of(branches=["own"], swap_options=False)
+    [record] = elicit(QUESTIONS, served(server), settings.changed(temperature=0.5))
     assert record.prior_mean == pytest.approx((0.36 * 0.6 + 0.09 * 0.7) / 0.45 + 0.025, abs=1e-4)
     assert record.number_mass == pytest.approx(0.45 / 0.4581, abs=1e-3)
     opening = "<think>\n" * (engine == "sglang")
@@ -102,9 +101,9 @@ def test_a_server_that_can_continue_a_turn_gives_exact_moments(server, engine):
         r"</think>\n\nFinal estimate: P\(yes\) = 0\.\d+",
         record.completion,
     )
-    assert (record.metadata["guided_form"], record.completion_ids) == ("prefill", None)
+    assert (record.measurement["guided_form"], record.completion_ids) == ("prefill", None)
     # At temperature 1 the unlisted tokens matter, so a longer list is asked for, until it is refused.
-    [record] = elicit(QUESTIONS, served(server), readout, settings=SamplingSettings(1, 1))
+    [record] = elicit(QUESTIONS, served(server), settings.changed(temperature=1))
     assert record.prior_mean == pytest.approx((0.6 * 0.6 + 0.3 * 0.7) / 0.9 + 0.025, abs=1e-4)
     assert sum(1200 in (body.get("logprobs"), body.get("top_logprobs")) for body in server.bodies) == 1
 
@@ -115,7 +114,9 @@ def test_the_papers_judge_reads_all_steps_in_one_call_and_the_first_is_blank(ser
         completion("Step 1: P = 0.5"),
     ]
     other = Record("u", "q", completion="Just one.", metadata={"question": "Snow?"})
-    read, short = read_beliefs([TRACE, other], build_readout("judge_paper", judge=served(server)))
+    read, short = read_beliefs(
+        [TRACE, other], build_readout(ReadoutSettings(readout="judge_paper"), served(server))
+    )
     assert (read.beliefs, short.drop_cause) == ([0.5, 0.6, 0.75], "judge did not give one belief a step")
     assert (len(server.bodies), server.bodies[0]["temperature"]) == (2, 0.3)
     assert (
@@ -131,8 +132,9 @@ def test_the_users_own_prompt_is_sent_and_makes_another_reader(server, name):
     own = "Mine: {question} {first_option}" + " {reasoning}" * (name == "judge")
     readers = [
         read_beliefs(
-            [TRACE], build_readout(name, ReadoutSettings(**{f"{name}_prompt": prompt}), served(server))
-        )[0].metadata["reader"]
+            [TRACE],
+            build_readout(ReadoutSettings(readout=name, **{f"{name}_prompt": prompt}), served(server)),
+        )[0].measurement["reader"]
         for prompt in (None, own + "!", own)
     ]
     assert len(set(readers)) == 3
@@ -156,7 +158,7 @@ def test_the_users_own_prompt_is_sent_and_makes_another_reader(server, name):
 )
 def test_a_setting_that_cannot_work_is_refused_before_any_call(server, name, settings, cause):
     with pytest.raises(MartingaleError, match=cause):
-        build_readout(name, ReadoutSettings(**settings), served(server))
+        build_readout(ReadoutSettings(readout=name, **settings), served(server))
 
 
 def test_the_users_object_reads_half_of_a_trace_and_then_all():
@@ -170,7 +172,7 @@ def test_the_users_object_reads_half_of_a_trace_and_then_all():
 
     def read(question):
         record = Record("t", "q", completion=TRACE.completion, metadata={"question": question})
-        return read_beliefs([record], build_readout(Counting()))[0]
+        return read_beliefs([record], build_readout(ReadoutSettings(readout=Counting())))[0]
 
     assert (read("Rain?").beliefs, read("Rain?").readout) == ([0.25, 0.5], "counting")
     assert read("Snow?").drop_cause == "unreadable belief"

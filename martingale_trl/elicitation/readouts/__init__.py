@@ -98,7 +98,7 @@ class ReadoutSettings:
     readout: str = field(
         default="guided", metadata={"help": "how beliefs are read", "choices": readout_names()}
     )
-    """In Python it may also be a `Readout`, or an object with a `name` and `read(question, options, text)`."""
+    """In Python also a `Readout`, or an object with a `name` and `read(question, options, text)`."""
     judge_max_new_tokens: int = field(
         default=JUDGE_MAX_NEW_TOKENS,
         metadata={"help": "the judge's token limit; raise it for one that thinks at length"},
