@@ -1,3 +1,4 @@
+import ast
 import json
 import runpy
 from pathlib import Path
@@ -60,3 +61,10 @@ def test_the_examples_of_other_trainers_train_on_a_questions_file(tmp_path, run_
     trainer = run_example(name, save_forecaster(tmp_path / "model"), tmp_path / "questions.jsonl", flags)
     assert logged(trainer.state.log_history, "martingale/has_fit")[3] == 1
     assert logged(trainer.state.log_history, metric)[3] > 0
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_an_example_uses_public_names_only(path):
+    nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert {module for module in modules if module.startswith("martingale_trl.")} <= {"martingale_trl.train"}

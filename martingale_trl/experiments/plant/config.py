@@ -157,7 +157,7 @@ class DistillConfig(ModelRunConfig):
     """The LoRA fine-tuning of the student."""
     merge: bool = True
     """Also write the base model with the adapter in its weights, as the model to train further. This runs on
-    the CPU, and needs memory for the whole model. The merged model is the one measured, except on a server."""
+    the CPU, and needs memory for the whole model. It is the one measured, except on a server."""
 
     readout: Literal["self_report", "judge", "probe"] = "self_report"
     evaluation: HeldOutSettings = field(default_factory=HeldOutSettings)
