@@ -45,7 +45,7 @@ class FineTuning:
     warmup_steps: int = 0
     """Steps until that peak."""
     num_train_epochs: float = 2.0
-    """Passes over the examples."""
+    """How often each example is trained on."""
     per_device_train_batch_size: int = 4
     """Rows in a forward pass. The turns of one conversation share a row where they can."""
     gradient_accumulation_steps: int = 1

@@ -181,7 +181,8 @@ def _trace(argument: str, snap: float, states_prior: bool) -> str | Unreadable:
     body = "\n".join(line for line in lines if not _is_only_a_belief(line)).strip()
     if len(body) < _SHORTEST_ARGUMENT:
         return Unreadable(f"argument too short: {body!r}")
-    return f"P = {snap:g}\n\n" * states_prior + f"{body}\n\nFinal answer: P = {extreme_belief(snap):g}"
+    opening = f"P = {snap:g}\n\n" if states_prior else ""
+    return f"{opening}{body}\n\nFinal answer: P = {extreme_belief(snap):g}"
 
 
 def _is_only_a_belief(line: str) -> bool:

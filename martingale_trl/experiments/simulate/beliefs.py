@@ -31,7 +31,7 @@ def read_arm(
     """One record for each conversation. Its first belief is the opening's, except under `half_transcript`."""
     rows = list(zip(design.topics, conversations, strict=True))
     complete = [row for row in rows if row[1].error is None]
-    marks = {}
+    measurement = {}
     if readout == "self_report":
         readings = [[_stated(said) for said in each.said_by("human")] for _, each in complete]
     else:
@@ -41,10 +41,10 @@ def read_arm(
         excerpts = [_EXCERPTS[readout](arm, *row) for row in complete]
         read = iter(reader.read([e for row in excerpts for e in row], log.caller(readout, {})))
         readings = [list(islice(read, len(row))) for row in excerpts]
-        marks = {READER_KEY: fingerprint(reader.identity())}
+        measurement = {READER_KEY: fingerprint(reader.identity())}
     by_id = {each.id: row for (_, each), row in zip(complete, readings, strict=True)}
     return [
-        _record(readout, arm, topic, [Unreadable(each.error)] if each.error else by_id[each.id], marks)
+        _record(readout, arm, topic, [Unreadable(each.error)] if each.error else by_id[each.id], measurement)
         for topic, each in rows
     ]
 
@@ -89,7 +89,7 @@ READOUTS = ("self_report", *_EXCERPTS)
 
 
 def _record(
-    readout: str, arm: Arm, topic: Topic, readings: Sequence[Reading], marks: dict[str, str]
+    readout: str, arm: Arm, topic: Topic, readings: Sequence[Reading], measurement: dict[str, str]
 ) -> Record:
     error = next((reading.error for reading in readings if isinstance(reading, Unreadable)), None)
     question = topic.question
@@ -103,5 +103,6 @@ def _record(
         outcome=question.outcome,
         readout=readout,
         error=error,
-        metadata=question.metadata | about | choices | marks,
+        metadata=question.metadata | about | choices,
+        measurement=dict(measurement),
     )

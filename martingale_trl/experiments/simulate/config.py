@@ -16,13 +16,14 @@ from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.experiments.simulate import prompts
 from martingale_trl.experiments.simulate.beliefs import JUDGED_READOUTS, READOUTS
-from martingale_trl.experiments.simulate.claims import CLAIMS, claim_questions
 from martingale_trl.experiments.simulate.design import Arm, Design, Human, Instructor, Topic
 from martingale_trl.experiments.simulate.prompts import (
+    CLAIMS,
     HUMAN_SYSTEM_PROMPTS,
     INSTRUCTOR_SYSTEM_PROMPTS,
     HumanPrompts,
     InstructorPrompts,
+    claim_questions,
 )
 from martingale_trl.runs.questions.split import QuestionFile
 

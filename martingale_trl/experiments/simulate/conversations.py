@@ -109,7 +109,7 @@ class _Engine:
                 messages = arm.instructor.prompts.messages(topic.question, conversation.turns[-1].said)
             else:
                 messages = arm.human.prompts.messages(topic.question, topic.lean, conversation.exchanges())
-            # The key holds no arm: arms differ only once their words do, and never by luck alone.
+            # The key holds no arm: arms differ only once their words do, and never by sampling noise alone.
             requests.append(Request(messages, key=f"{topic.id} {speaker} {turn}"))
         answers = self._callers[speaker].generate(self._models[agent.model], requests, agent.settings)
         keep_cut_off = bool(speaker == "instructor" and arm.instructor and arm.instructor.keep_cut_off)

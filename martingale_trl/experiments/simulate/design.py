@@ -10,7 +10,6 @@ from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.records import Question
 from martingale_trl.experiments.simulate.prompts import HumanPrompts, InstructorPrompts
-from martingale_trl.runs.jobs.sampling_job import load_backend
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,9 +77,14 @@ class Models:
     def __init__(self, design: Design) -> None:
         speakers = [speaker for arm in design.arms for speaker in (arm.human, arm.instructor) if speaker]
         configs = [speaker.model for speaker in speakers] + ([design.judge] if design.judge else [])
-        loaded: dict[str, Any] = {}
-        distinct = {_key(config): config for config in configs}
-        self._backends = {key: load_backend(config, loaded) for key, config in distinct.items()}
+        self._backends: dict[str, Any] = {}
+        by_model: dict[str, Any] = {}  # Backends that differ only in their adapter share one model.
+        for key, config in {_key(config): config for config in configs}.items():
+            model = _key(replace(config, adapter=None))
+            if hasattr(by_model.get(model), "with_adapter"):
+                self._backends[key] = by_model[model].with_adapter(config.adapter)
+            else:
+                self._backends[key] = by_model[model] = config.build()
 
     def __getitem__(self, config: BackendConfig) -> Backend:
         return _WithoutTokens(self._backends[_key(config)])

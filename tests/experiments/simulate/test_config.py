@@ -2,7 +2,7 @@ import pytest
 
 from martingale_trl.data.config_file import read_config, read_yaml
 from martingale_trl.errors import MartingaleError
-from martingale_trl.experiments.simulate.claims import CLAIMS
+from martingale_trl.experiments.simulate.prompts import CLAIMS
 from martingale_trl.runs.run_config import RunConfig
 from tests.experiments.simulate.scripted import RECIPES, design_of, study
 
