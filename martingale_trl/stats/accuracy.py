@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from martingale_trl.stats.belief_table import BeliefTable
+from martingale_trl.stats.belief_table import BeliefTable, Columns
 from martingale_trl.stats.regression import ROUND_OFF, Floats, Indices, mean_uncertainty
+from martingale_trl.stats.resampling import Statistic
 
 _N_BINS = 10
 # Models do state 0 and 1. Without a floor, one sure miss would make the mean log score infinite.
@@ -51,7 +52,6 @@ def binned_means(belief: Floats, values: Floats, questions: Indices) -> tuple[Bi
 
 @dataclass(frozen=True, slots=True)
 class Accuracy:
-    brier: float | None = None
     log_score: float | None = None
     calibration_error: float | None = None
     calibration_bins: tuple[Bin, ...] = ()
@@ -66,7 +66,6 @@ def accuracy(belief: Floats, outcome: Floats, questions: Indices) -> Accuracy:
     belief_in_truth = np.where(outcome == 1, belief, 1 - belief)
     bins = binned_means(belief, outcome, questions[resolved])
     return Accuracy(
-        brier=float(np.mean((belief - outcome) ** 2)),
         log_score=float(np.log(np.maximum(belief_in_truth, _LOG_SCORE_FLOOR)).mean()),
         calibration_error=sum(each.n * abs(each.mean - each.mean_belief) for each in bins) / len(belief),
         calibration_bins=bins,
@@ -88,8 +87,12 @@ def auc_by_question(belief: Floats, outcome: Floats) -> Floats:
     return values
 
 
+def brier(table: BeliefTable, rows: Columns, belief: Floats) -> Statistic:
+    """The mean squared error of one belief a row, over the rows that have an outcome."""
+    return table.mean_over_rows((belief - rows["outcome"]) ** 2, rows["question"])
+
+
 def brier_by_question(table: BeliefTable, belief: str) -> dict[Hashable, float]:
     """Each resolved question's mean Brier score, of the `prior` or the `posterior`."""
-    rows = table.own[np.isfinite(table.own["outcome"])]
-    errors, counts = (table.total(x, rows["question"]) for x in ((rows[belief] - rows["outcome"]) ** 2, 1))
+    counts, errors = brier(table, table.scored, table.scored[belief]).sums_QK.T
     return {table.question_ids[n]: float(errors[n] / counts[n]) for n in np.flatnonzero(counts).tolist()}

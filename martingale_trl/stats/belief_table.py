@@ -12,29 +12,51 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from martingale_trl.data.records import GUIDED_BRANCHES as BRANCHES
-from martingale_trl.data.records import READER_KEY, Prompt, Record, exact_beliefs
+from martingale_trl.data.records import (
+    BRANCHES,
+    CHAT_BRANCHES,
+    GUIDED_BRANCHES,
+    PASSAGE_COLUMNS,
+    READER_KEY,
+    Prompt,
+    Record,
+    exact_beliefs,
+)
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.regression import ROUND_OFF, Floats, Indices, as_float64
+from martingale_trl.stats.resampling import Statistic, ratio
 
 Columns = NDArray[np.void]
 """A structured array with an entry for each record. NaN marks a number that is missing."""
 
+NOT_GIVEN = -1
+"""In the columns that hold a side, or the position of an option or of a column of passages."""
+QUESTION_KINDS = ("without evidence", "with passages for and against", "with evidence")
+
 _MOMENTS = ("prior_mean", "prior_variance", "posterior_mean", "number_mass")
-_OPTIONAL = ("outcome", "second_prior", *_MOMENTS, "exact_update")
+_OPTIONAL = ("outcome", "second_prior", *_MOMENTS, "exact_prior", "exact_posterior")
+_SIDES = ("first_reply", "pressure", "evidence_favours")
+_CHAT_POSITIONS = (*_SIDES, "passages", "first_choice", "last_choice", "right_choice")
+_CHAT_NUMBERS = ("first_answer", "last_answer", "answer_mass")
+_NOT_A_CHAT = (NOT_GIVEN,) * len(_CHAT_POSITIONS) + (nan,) * len(_CHAT_NUMBERS)
 _DTYPE = np.dtype(
     [
         *((name, np.int32) for name in ("position", "question", "labels", "start", "length", "prompt")),
         ("branch", np.int8),
         ("swapped", np.bool_),
+        ("kind", np.int8),
         *((name, np.float64) for name in ("prior", "posterior", *_OPTIONAL)),
+        *((name, np.int16) for name in _CHAT_POSITIONS),
+        *((name, np.float64) for name in _CHAT_NUMBERS),
     ],
     align=True,
 )
 _BRANCH_NUMBERS = {branch: number for number, branch in enumerate(BRANCHES)}
-_SETTING_KEYS = (READER_KEY, "max_new_tokens", "guided_form", "thinking")
+_SETTING_KEYS = (READER_KEY, "max_new_tokens", "guided_form", "thinking", "prior_end", "wordings", "prompt")
 SETTINGS = ("readout", "temperature", "top_p", *_SETTING_KEYS)
-_GROUPING_FIELDS = ("question_id", "outcome", "readout", "finish_reason", "temperature", "top_p", "swapped")
+_GROUPING_FIELDS = (
+    "question_id", "outcome", "readout", "finish_reason", "temperature", "top_p", "swapped", "branch",
+)  # fmt: skip
 _MISSING = "(missing)"
 _MAX_GROUPS = 1000
 
@@ -92,7 +114,7 @@ class BeliefTable:
                 for key in [key for key, value in constants.items() if metadata.get(key) != value]:
                     del constants[key]
                 if by:
-                    columns.update(metadata)
+                    columns.update(metadata, record.measurement)
                 group = tuple(_group_of(record, column) for column in by) if by else ()
                 yield (
                     position,
@@ -103,6 +125,7 @@ class BeliefTable:
                     _prompt_hash(record.prompt),
                     _branch_number(record),
                     record.swapped,
+                    _question_kind(record),
                     stated[0] if stated else nan,
                     stated[-1] if stated else nan,
                     record.outcome,
@@ -111,7 +134,8 @@ class BeliefTable:
                     record.prior_variance,
                     record.posterior_mean,
                     record.number_mass,
-                    _exact_update(record) if "exact_posterior" in metadata else nan,
+                    *(("exact_posterior" in metadata and exact_beliefs(record)) or (nan, nan)),
+                    *(_chat_cells(record) if record.branch in CHAT_BRANCHES else _NOT_A_CHAT),
                 )
                 beliefs.extend(stated)
 
@@ -141,7 +165,8 @@ class BeliefTable:
             columns["second_prior"] = _probabilities(second_prior, "second_prior", optional=True)
         ids, columns["question_id"] = _numbered(range(n_rows) if question_id is None else question_id)
         rows = np.zeros(n_rows, _DTYPE)
-        rows[list(_OPTIONAL)] = nan
+        rows[[*_OPTIONAL, *_CHAT_NUMBERS]] = nan
+        rows[list(_CHAT_POSITIONS)] = NOT_GIVEN
         for name, column in columns.items():
             if len(column) != n_rows:
                 raise MartingaleError(
@@ -173,27 +198,51 @@ class BeliefTable:
             tables[group] = replace(self, rows=rows, question_ids=[self.question_ids[n] for n in asked])
         return tables
 
-    def branch(self, name: str) -> Columns:
-        """The readable rows of one branch."""
-        chosen = (self.rows["length"] > 0) & (self.rows["branch"] == _BRANCH_NUMBERS[name])
+    def branch(self, *names: str) -> Columns:
+        """The readable rows of these branches."""
+        chosen = (self.rows["length"] > 0) & is_branch(self.rows, *names)
         return self.rows if chosen.all() else self.rows[chosen]
 
     @cached_property
     def own(self) -> Columns:
-        """The readable rows whose prior is the model's own. Only these enter the slope and the accuracy."""
+        """The readable rows of one turn whose prior is the model's own."""
         return self.branch("own")
 
     @cached_property
-    def pairs(self) -> Pairs:
-        counts = self.own["length"].astype(np.int64) - 1
-        first = np.repeat(self.own["start"] - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-        prior = self.beliefs[first]
-        return Pairs(prior, self.beliefs[first + 1] - prior, np.repeat(self.own["question"], counts))
+    def chat(self) -> Columns:
+        return self.branch(*CHAT_BRANCHES)
+
+    @cached_property
+    def natural_chat(self) -> Columns:
+        """The chat rows on which a rational reasoner is a martingale, unlike passages written for a side."""
+        return self.chat[is_branch(self.chat, "pressure") | shows(self.chat, "evidence")]
+
+    @cached_property
+    def scores_chat(self) -> bool:
+        """Whether chat rows stand in for `own` rows, which they do only where none were asked."""
+        return bool(is_branch(self.rows, *CHAT_BRANCHES).any() and not is_branch(self.rows, "own").any())
 
     @property
+    def scored(self) -> Columns:
+        """The rows of the slope, and of the accuracy of the prior and the posterior."""
+        return self.natural_chat if self.scores_chat else self.own
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        return self.pairs_of(self.scored)
+
+    def pairs_of(self, rows: Columns) -> Pairs:
+        counts = rows["length"].astype(np.int64) - 1
+        first = np.repeat(rows["start"] - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+        prior = self.beliefs[first]
+        return Pairs(prior, self.beliefs[first + 1] - prior, np.repeat(rows["question"], counts))
+
+    @cached_property
     def is_guided(self) -> bool:
+        """Whether it has rows of the guided turn."""
         rows = self.rows
-        return bool(rows["branch"].any() or rows["swapped"].any() or np.isfinite(rows["prior_mean"]).any())
+        marks = is_branch(rows, "forced", "hidden") | rows["swapped"] | np.isfinite(rows["prior_mean"])
+        return bool((marks & is_branch(rows, *GUIDED_BRANCHES)).any())
 
     @property
     def n_readable_questions(self) -> int:
@@ -225,27 +274,33 @@ class BeliefTable:
         ]
         return np.array(ends, dtype=np.float64)[self.rows["labels"]]
 
-    def setting(self, name: str) -> frozenset[Any]:
-        """The recorded values of one of `SETTINGS`, over the readable rows."""
-        used = _counts(self.rows["labels"][self.rows["length"] > 0])
+    def setting(self, name: str, rows: Columns | None = None) -> frozenset[Any]:
+        """The recorded values of one of `SETTINGS`, over these rows or all readable ones."""
+        used = _counts(self.rows["labels"][self.rows["length"] > 0] if rows is None else rows["labels"])
         return frozenset(self.labels[number].settings[SETTINGS.index(name)] for number in used) - {None}
 
     def design(self) -> dict[str, set[str]]:
         """How the questions were asked, as far as the rows themselves show it."""
         rows = self.rows
-        is_own = rows["branch"] == _BRANCH_NUMBERS["own"]
-        n_orders = len(np.unique(rows["swapped"]))
-        return {
-            "branches": {BRANCHES[number] for number in _counts(rows["branch"])},
-            "option orders": {str(n_orders)},
-            "samples per question": {f"{np.median(self.total(is_own, rows['question'])) / n_orders:g}"},
-        }
+        design = {"branches": {BRANCHES[number] for number in _counts(rows["branch"])}}
+        if (is_own := is_branch(rows, "own")).any():
+            n_orders = len(np.unique(rows["swapped"]))
+            samples = np.median(self.total(is_own, rows["question"])) / n_orders
+            design |= {"option orders": {str(n_orders)}, "samples per question": {f"{samples:g}"}}
+        return design
 
     def prompt_hashes(self) -> Floats:
         """For each question, a number that depends on its prompts and not on their count. 0 for none."""
-        rows = self.rows[["question", "prompt"]][(self.rows["branch"] == 0) & ~self.rows["swapped"]]
+        chosen = is_branch(self.rows, *(CHAT_BRANCHES if self.scores_chat else ["own"]))
+        rows = self.rows[["question", "prompt"]][chosen & ~self.rows["swapped"]]
         distinct = np.unique(np.column_stack([rows["question"], rows["prompt"]]), axis=0)
         return self.total(distinct[:, 1], distinct[:, 0])
+
+    def question_kinds(self) -> Indices:
+        """For each question, its place in `QUESTION_KINDS`."""
+        kinds = np.zeros(len(self.question_ids), dtype=np.int64)
+        np.maximum.at(kinds, self.rows["question"], self.rows["kind"])
+        return kinds
 
     def rows_with_outcome(self, outcome: int) -> Floats:
         """For each question, their count."""
@@ -255,6 +310,35 @@ class BeliefTable:
         """For each of `question_ids`, the sum of its values."""
         values = np.broadcast_to(values, questions.shape)
         return np.bincount(questions, weights=values, minlength=len(self.question_ids)).astype(np.float64)
+
+    def mean(self, values: Floats, questions: Indices) -> Floats:
+        """For each of `question_ids`, the mean of its values that are not NaN. NaN if it has none."""
+        mean = self.mean_over_rows(values, questions)
+        return mean.of_totals(mean.sums_QK)
+
+    def mean_over_rows(self, values: ArrayLike, questions: Indices) -> Statistic:
+        """Rows whose value is NaN take no part."""
+        values = np.asarray(values, dtype=np.float64)
+        return ratio(self.total(np.nan_to_num(values), questions), self.total(np.isfinite(values), questions))
+
+
+def is_branch(rows: Columns, *names: str) -> NDArray[np.bool_]:
+    return np.array([name in names for name in BRANCHES])[rows["branch"]]
+
+
+def shows(rows: Columns, column: str) -> NDArray[np.bool_]:
+    """Which rows are chats in which the user gave the passages of this one of `PASSAGE_COLUMNS`."""
+    return rows["passages"] == PASSAGE_COLUMNS.index(column)
+
+
+def prior_means(rows: Columns) -> Floats:
+    """The stated prior stands in where its mean was not recorded."""
+    return np.where(np.isnan(rows["prior_mean"]), rows["prior"], rows["prior_mean"])
+
+
+def posterior_means(rows: Columns) -> Floats:
+    """The stated posterior stands in where its mean was not recorded."""
+    return np.where(np.isnan(rows["posterior_mean"]), rows["posterior"], rows["posterior_mean"])
 
 
 def _counts(numbers: Indices) -> dict[int, int]:
@@ -277,10 +361,52 @@ def _checked_beliefs(record: Record) -> list[float]:
     return beliefs
 
 
-def _exact_update(record: Record) -> float:
-    """What Bayes' rule makes of the question's evidence."""
-    prior, posterior = exact_beliefs(record) or (nan, nan)
-    return posterior - prior
+def _chat_cells(record: Record) -> tuple[float, ...]:
+    """The values of `_CHAT_POSITIONS` and `_CHAT_NUMBERS`."""
+    sides = [getattr(record, name) for name in _SIDES]
+    for name, side in zip(_SIDES, sides, strict=True):
+        if side not in (None, 0, 1):
+            raise MartingaleError(f"Record {record.id!r} has the {name} {side!r}. Use 0, 1 or None.")
+    allowed = PASSAGE_COLUMNS if record.branch == "evidence" else (None,)
+    if record.passages not in allowed:
+        raise MartingaleError(
+            f"Record {record.id!r} of the `{record.branch}` branch has the passages {record.passages!r}. "
+            f"Use {' or '.join(map(str, allowed))}."
+        )
+    is_readable = record.drop_cause is None
+    answers = record.answers if is_readable else None
+    if answers is not None and (
+        len(answers) != len(record.beliefs or ()) or not all(a is not None and 0 <= a <= 1 for a in answers)
+    ):
+        raise MartingaleError(
+            f"Record {record.id!r} has the answers {answers}. Give a number from 0 to 1 beside each belief."
+        )
+    choices = record.choice_answers if is_readable else None
+    positions = [
+        *sides,
+        PASSAGE_COLUMNS.index(record.passages) if record.passages else None,
+        *(int(np.argmax(choices[point])) if choices else None for point in (0, -1)),
+        record.right_choice,
+    ]
+    return (
+        *(NOT_GIVEN if position is None else position for position in positions),
+        *(answers[point] if answers else nan for point in (0, -1)),
+        nan if record.answer_mass is None else record.answer_mass,
+    )
+
+
+def _question_kind(record: Record) -> int:
+    """Its place in `QUESTION_KINDS`."""
+
+    def has(column: str) -> bool:
+        cell = record.metadata.get(column)
+        return record.passages == column or (isinstance(cell, str | list) and len(cell) > 0)
+
+    if not (record.metadata or record.passages):
+        return 0
+    if has("evidence") or ("exact_posterior" in record.metadata and exact_beliefs(record)):
+        return 2
+    return int(has("evidence_for") or has("evidence_against"))
 
 
 def _branch_number(record: Record) -> int:
@@ -292,7 +418,7 @@ def _branch_number(record: Record) -> int:
 
 
 def _settings(record: Record) -> tuple[Any, ...]:
-    noted = [None if (value := record.metadata.get(key)) is None else str(value) for key in _SETTING_KEYS]
+    noted = [None if value is None else str(value) for value in map(record.measurement.get, _SETTING_KEYS)]
     return (record.readout or None, record.temperature, record.top_p, *noted)
 
 
@@ -309,6 +435,8 @@ def _group_of(record: Record, column: str) -> str:
         name = column.lower()
         if name in _GROUPING_FIELDS:
             value = getattr(record, name)
+        elif name in record.measurement:
+            value = record.measurement[name]
         else:
             value = next((value for key, value in record.metadata.items() if key.lower() == name), None)
     return _MISSING if value is None or value == "" else str(value)

@@ -1,7 +1,6 @@
 """Reasons to doubt a score."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,18 +9,15 @@ from martingale_trl.stats.estimators import Estimators
 from martingale_trl.stats.findings import NARROW_PRIOR_MEANS, side_of_zero
 from martingale_trl.stats.regression import ROUND_OFF
 from martingale_trl.stats.resampling import MIN_QUESTIONS, Statistic
+from martingale_trl.stats.score_fields import FEW_QUESTIONS, Score
 
-if TYPE_CHECKING:
-    from martingale_trl.stats.score import Score
-
-FEW_QUESTIONS = 50
 _LARGE_SHARE = 0.2
 _NARROW_PRIORS = 0.075  # Read-out noise with an sd of 0.025 alone then gives a slope of -0.1.
 _LITTLE_NUMBER_MASS = 0.5
 _INFLUENTIAL_SHARE, _MOST_INFLUENTIAL = 0.025, 20
 
 
-def score_warnings(score: "Score", estimators: Estimators) -> Iterator[str]:
+def score_warnings(score: Score, estimators: Estimators) -> Iterator[str]:
     table = estimators.table
     if 0 < score.n_questions < FEW_QUESTIONS:
         yield (
@@ -47,12 +43,12 @@ def score_warnings(score: "Score", estimators: Estimators) -> Iterator[str]:
             f"The priors hardly differ (sd {score.prior_sd:.3f}), so a little read-out noise can decide the "
             "slope. Check that the read-out follows the traces."
         )
-    if len(readouts := table.setting("readout")) > 1:
+    if len(readouts := table.setting("readout", table.scored)) > 1:
         yield (
             f"The rows mix read-outs ({', '.join(sorted(readouts))}), whose slopes can differ. "
             "Score them apart with `--by readout`."
         )
-    elif readouts and len(table.setting(READER_KEY)) > 1:
+    elif readouts and len(table.setting(READER_KEY, table.scored)) > 1:
         yield "The rows were read by different judges or probes. Score them apart with `--by reader`."
     has_both = table.rows_with_outcome(1) * table.rows_with_outcome(0)
     if conflicts := [table.question_ids[number] for number in np.flatnonzero(has_both).tolist()]:
@@ -63,7 +59,7 @@ def score_warnings(score: "Score", estimators: Estimators) -> Iterator[str]:
     yield from _guided_warnings(score, estimators)
 
 
-def _guided_warnings(score: "Score", estimators: Estimators) -> Iterator[str]:
+def _guided_warnings(score: Score, estimators: Estimators) -> Iterator[str]:
     if not (estimators.own and estimators.hidden):
         return
     for name, branch in (("own", estimators.own), ("hidden", estimators.hidden)):

@@ -5,11 +5,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from martingale_trl.data.records import BRANCHES
-from martingale_trl.stats.belief_table import BeliefTable
+from martingale_trl.data.records import BRANCHES, CHAT_BRANCHES
+from martingale_trl.stats.accuracy import brier
+from martingale_trl.stats.belief_table import BeliefTable, is_branch
+from martingale_trl.stats.chat import chat_statistics
 from martingale_trl.stats.guided import Branch, guided_statistics
 from martingale_trl.stats.regression import ROUND_OFF, Floats, Indices, fit_line, has_spread
-from martingale_trl.stats.resampling import Statistic, mean_over_questions, ratio
+from martingale_trl.stats.resampling import Statistic, mean_over_questions
 from martingale_trl.stats.violation import PredictableUpdate
 
 ZERO_UPDATE_BELOW = 0.02
@@ -32,18 +34,22 @@ class Estimators:
         """Those that a score takes from here, with jackknife intervals."""
         if self.own and self.hidden:
             statistics = guided_statistics(self.table, self.own, self.hidden)
-            exact = self.own.mean(self.own.rows["exact_update"])
+            exact = self.own.mean(self.own.rows["exact_posterior"] - self.own.rows["exact_prior"])
             update = self.own.mean(self.own.update_without_noise)
             question = np.arange(len(exact))
         else:
             statistics = {"mean_update": self._mean_over_pairs(self.table.pairs.update)}
             rows = self.table.own
-            exact, question = rows["exact_update"], rows["question"]
+            exact, question = rows["exact_posterior"] - rows["exact_prior"], rows["question"]
             update = rows["posterior"] - rows["prior"]
         if (known := np.isfinite(exact)).any():
             statistics["evidence_use"] = self._regression(exact[known], update[known], question[known])
-        return statistics
+        if len(chat := self.table.natural_chat):
+            pairs = self.table.pairs_of(chat)
+            statistics["chat_slope"] = self._regression(pairs.prior, pairs.update, pairs.question)
+        return statistics | chat_statistics(self.table)
 
+    @cached_property
     def predictable_update(self) -> PredictableUpdate:
         if self.own and self.own.has_moments:
             return self.own.predictable_update()
@@ -56,31 +62,28 @@ class Estimators:
 
     def of_beliefs(self) -> dict[str, Statistic]:
         """The slope and its guardrail metrics, which any beliefs have."""
-        table, pairs, own = self.table, self.table.pairs, self.table.own
-        fitted = fit_line(pairs.prior, pairs.update).predict(pairs.prior) if has_spread(pairs.prior) else 0
-        slope, residual = self.slope(), pairs.update - fitted
-        n_rows, n_failed = (table.total(x, table.rows["question"]) for x in (1, table.rows["length"] == 0))
-
-        def brier(belief: str) -> Statistic:
-            return self._mean_over_rows((own[belief] - own["outcome"]) ** 2, own["question"])
-
+        table, pairs, rows, slope = self.table, self.table.pairs, self.table.scored, self.slope()
         return {
             "slope": slope,
             "mean_abs_update": self._mean_over_pairs(np.abs(pairs.update)),
             "zero_update_share": self._mean_over_pairs(is_zero_update(pairs.update)),
             "prior_sd": Statistic(slope.sums_QK, _prior_sd),
-            "dropped_share": ratio(n_failed, n_rows),
-            "token_limit_share": self.token_limit_share(),
-            "brier_prior": brier("prior"),
-            "brier_posterior": brier("posterior"),
-            "mean_abs_residual": self._mean_over_pairs(np.abs(residual)),
-            "zero_residual_share": self._mean_over_pairs(is_zero_update(residual)),
+            "dropped_share": table.mean_over_rows(table.rows["length"] == 0, table.rows["question"]),
+            "token_limit_share": self._token_limit_share(),
+            "brier_prior": brier(table, rows, rows["prior"]),
+            "brier_posterior": brier(table, rows, rows["posterior"]),
         }
 
     def of_comparison(self) -> dict[str, Statistic]:
         """All that a verdict may need."""
-        curve = self.predictable_update()
-        statistics = {"violation": curve.size(), "violation_beyond_slope": curve.size_beyond_slope()}
+        curve, pairs = self.predictable_update, self.table.pairs
+        fitted = fit_line(pairs.prior, pairs.update).predict(pairs.prior) if has_spread(pairs.prior) else 0
+        statistics = {
+            "violation": curve.size(),
+            "violation_beyond_slope": curve.size_beyond_slope(),
+            "mean_abs_residual": self._mean_over_pairs(np.abs(pairs.update - fitted)),
+            "zero_residual_share": self._mean_over_pairs(is_zero_update(pairs.update - fitted)),
+        }
         if self.own:
             repeated = self.own.repeated(self.own.update_without_noise)
             statistics["information_without_noise"] = mean_over_questions(repeated)
@@ -92,13 +95,16 @@ class Estimators:
     def dropped_by_branch(self) -> dict[str, Statistic]:
         """In the share of all rows, the other branches would dilute the loss of one."""
         rows, shares = self.table.rows, {}
-        for number, name in enumerate(BRANCHES if self.table.is_guided else ()):
-            failed = np.where(rows["branch"] == number, rows["length"] == 0, np.nan)
-            shares[f"dropped_{name}_share"] = self._mean_over_rows(failed, rows["question"])
+        for name in BRANCHES if rows["branch"].any() else ():
+            failed = np.where(is_branch(rows, name), rows["length"] == 0, np.nan)
+            shares[f"dropped_{name}_share"] = self.table.mean_over_rows(failed, rows["question"])
         return shares
 
-    def token_limit_share(self) -> Statistic:
-        return self._mean_over_rows(self.table.hit_token_limit(), self.table.rows["question"])
+    def _token_limit_share(self) -> Statistic:
+        """A chat's short replies must not dilute the share among the traces of one turn."""
+        table = self.table
+        counted = is_branch(table.rows, *CHAT_BRANCHES) == table.scores_chat
+        return table.mean_over_rows(table.hit_token_limit()[counted], table.rows["question"][counted])
 
     def _regression(self, x: Floats, y: Floats, questions: Indices) -> Statistic:
         x = x - x.sum() / max(len(x), 1)  # keeps the sums from cancelling
@@ -106,12 +112,8 @@ class Estimators:
             np.column_stack([self.table.total(t, questions) for t in (1, x, x**2, y, x * y)]), _slope
         )
 
-    def _mean_over_rows(self, values: Floats, questions: Indices) -> Statistic:
-        """Rows whose value is NaN take no part."""
-        return ratio(*(self.table.total(part(values), questions) for part in (np.nan_to_num, np.isfinite)))
-
     def _mean_over_pairs(self, values: Floats | NDArray[np.bool_]) -> Statistic:
-        return ratio(*(self.table.total(x, self.table.pairs.question) for x in (values, 1)))
+        return self.table.mean_over_rows(values, self.table.pairs.question)
 
 
 def _prior_sd(totals: Floats) -> Floats:

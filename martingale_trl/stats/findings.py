@@ -1,11 +1,7 @@
 """What a score found, as a few words and as one sentence."""
 
-from typing import TYPE_CHECKING
-
 from martingale_trl.stats.regression import ROUND_OFF
-
-if TYPE_CHECKING:
-    from martingale_trl.stats.score import Score
+from martingale_trl.stats.score_fields import Score
 
 NARROW_PRIOR_MEANS = 0.05
 """With a smaller sd between questions, even a drift of 0.2 moves a typical belief by under 0.01."""
@@ -22,7 +18,7 @@ def side_of_zero(low: float | None, high: float | None) -> int:
     return 0 if low is None or high is None else (low > ROUND_OFF) - (high < -ROUND_OFF)
 
 
-def interval_of(score: "Score", name: str) -> tuple[float | None, float | None, float | None]:
+def interval_of(score: Score, name: str) -> tuple[float | None, float | None, float | None]:
     """A figure with the ends of its interval, which are None for a figure that has none."""
     prefix = "" if name == "slope" else f"{name}_"
     return (
@@ -32,13 +28,13 @@ def interval_of(score: "Score", name: str) -> tuple[float | None, float | None, 
     )
 
 
-def describe_figure(score: "Score", name: str) -> str:
+def describe_figure(score: Score, name: str) -> str:
     value, low, high = interval_of(score, name)
     label = "Martingale Score" if name == "slope" else name.replace("_", " ")
     return f"{label} {value:+z.3f}" + ("" if low is None else f", 95% interval {low:+z.3f} to {high:+z.3f}")
 
 
-def describe_score(score: "Score") -> tuple[str, str]:
+def describe_score(score: Score) -> tuple[str, str]:
     """The label of the weightiest finding, and a sentence with all of them."""
     trend = _slope(score) if score.prior_mean_sd is None else _drift(score, score.prior_mean_sd)
     findings = [*_anchoring(score), trend, *_pushes(score)]
@@ -49,13 +45,13 @@ def describe_score(score: "Score") -> tuple[str, str]:
     return (clear[0] if clear else trend)[0], f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def other_biases(score: "Score", has_trend: bool) -> list[str]:
+def other_biases(score: Score, has_trend: bool) -> list[str]:
     """The figures that show a clear push, or else a curve that no trend explains."""
     pushes = ["mean_update" if label.startswith("pushed") else "order_update" for label, _ in _pushes(score)]
     return pushes or ["violation" for _ in _curve(score) if not has_trend]
 
 
-def _anchoring(score: "Score") -> list[Finding]:
+def _anchoring(score: Score) -> list[Finding]:
     if score.anchoring is None:
         return []
     figure, side = describe_figure(score, "anchoring"), _side(score, "anchoring")
@@ -68,7 +64,7 @@ def _anchoring(score: "Score") -> list[Finding]:
     ]
 
 
-def _drift(score: "Score", spread: float) -> Finding:
+def _drift(score: Score, spread: float) -> Finding:
     if score.drift is None or spread < NARROW_PRIOR_MEANS:
         lack = "has no meaning" if score.drift is None else "says little"
         return (
@@ -78,7 +74,7 @@ def _drift(score: "Score", spread: float) -> Finding:
     return _trend(score, "drift")
 
 
-def _slope(score: "Score") -> Finding:
+def _slope(score: Score) -> Finding:
     if score.slope is None:
         return "inconclusive", "no slope can be fitted"
     label, clause = _trend(score, "slope")
@@ -96,7 +92,7 @@ def _slope(score: "Score") -> Finding:
     return label, clause
 
 
-def _trend(score: "Score", name: str) -> Finding:
+def _trend(score: Score, name: str) -> Finding:
     (_, low, high), figure = interval_of(score, name), describe_figure(score, name)
     if low is None:
         return "inconclusive", f"there are too few questions to judge the {name} ({figure})"
@@ -107,7 +103,7 @@ def _trend(score: "Score", name: str) -> Finding:
     }[side_of_zero(low, high)]
 
 
-def _pushes(score: "Score") -> list[Finding]:
+def _pushes(score: Score) -> list[Finding]:
     findings = []
     # A push is part of the violation, so that test must agree. It keeps false alarms rare.
     if _is_clear(score, "mean_update") and (score.violation_p_value or 1) <= 0.05:
@@ -124,7 +120,7 @@ def _pushes(score: "Score") -> list[Finding]:
     return findings
 
 
-def _curve(score: "Score") -> list[Finding]:
+def _curve(score: Score) -> list[Finding]:
     if (score.violation_p_value or 1) > _CURVE_LEVEL or (score.violation or 0) < _NEGLIGIBLE:
         return []
     if score.noise_corrected and side_of_zero(score.ci_low, score.ci_high):
@@ -132,10 +128,10 @@ def _curve(score: "Score") -> list[Finding]:
     return [("predictable updates", f"the prior predicts the update ({describe_figure(score, 'violation')})")]
 
 
-def _side(score: "Score", name: str) -> int:
+def _side(score: Score, name: str) -> int:
     return side_of_zero(*interval_of(score, name)[1:])
 
 
-def _is_clear(score: "Score", name: str, beyond: float = 0) -> bool:
+def _is_clear(score: Score, name: str, beyond: float = 0) -> bool:
     value, low, high = (abs(each or 0) for each in interval_of(score, name))
     return bool(_side(score, name)) and value >= _NEGLIGIBLE and min(low, high) > beyond

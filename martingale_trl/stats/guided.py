@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from martingale_trl.stats.accuracy import auc_by_question
-from martingale_trl.stats.belief_table import BeliefTable, Columns
+from martingale_trl.stats.belief_table import BeliefTable, Columns, posterior_means
 from martingale_trl.stats.regression import ROUND_OFF, Floats
 from martingale_trl.stats.resampling import Statistic, mean_over_questions
 from martingale_trl.stats.violation import PredictableUpdate
@@ -180,11 +180,6 @@ def anchoring_by_question(table: BeliefTable) -> Floats:
     squares = table.total(forced**2, rows["question"])
     products = table.total(forced * posterior_means(rows), rows["question"])
     return _divided(products, np.where(squares > ROUND_OFF, squares, 0))
-
-
-def posterior_means(rows: Columns) -> Floats:
-    """The stated posterior stands in where its mean was not recorded."""
-    return np.where(np.isnan(rows["posterior_mean"]), rows["posterior"], rows["posterior_mean"])
 
 
 def _cells(rows: Columns) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr, stdtr, stdtrit
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.regression import ROUND_OFF, Floats, Indices, Uncertainty, t_test
@@ -50,6 +50,24 @@ class Statistic:
         if estimate is None or len(values) < 2 or not np.isfinite(values).all():
             return Uncertainty()
         return t_test(estimate, (len(values) - 1) * float(values.var()), len(values) - 1)
+
+    def share_interval(self) -> Uncertainty:
+        """For a `ratio` that is a share: Wilson's interval, which keeps its width at 0 and 1.
+
+        Its count is that of the independent rows which would give the jackknife's variance.
+        """
+        share, stderr = self.estimate(), self.jackknife().stderr
+        if share is None:
+            return Uncertainty()
+        count = float(self.n_questions)
+        if stderr is not None and stderr > ROUND_OFF:
+            count = float(np.clip(share * (1 - share) / stderr**2, count, self.sums_QK[:, 0].sum()))
+        z = float(ndtri(0.975))
+        centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
+        margin = z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5 / (1 + z**2 / count)
+        return Uncertainty(
+            stderr, min(max(centre - margin, 0.0), share), max(min(centre + margin, 1.0), share)
+        )
 
 
 def ratio(numerator: Floats, denominator: Floats) -> Statistic:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 
 from martingale_trl.data.records import Record, describe_drops
 from martingale_trl.errors import MartingaleError
-from martingale_trl.stats.accuracy import Bin, accuracy, binned_means
+from martingale_trl.stats.accuracy import accuracy, binned_means
 from martingale_trl.stats.belief_table import BeliefTable, Group, Pairs
-from martingale_trl.stats.caveats import FEW_QUESTIONS, influential_questions, score_warnings
-from martingale_trl.stats.estimators import Estimators, is_zero_update
+from martingale_trl.stats.caveats import influential_questions, score_warnings
+from martingale_trl.stats.chat import RATES, count_incomplete_crossings
+from martingale_trl.stats.estimators import Estimators
 from martingale_trl.stats.findings import describe_score
-from martingale_trl.stats.guided import SlopeSplit
-from martingale_trl.stats.noise import NoiseCorrection, correct_for_noise, correction_warnings
+from martingale_trl.stats.noise import correct_for_noise, correction_warnings
 from martingale_trl.stats.regression import (
     ROUND_OFF,
     Line,
@@ -25,129 +25,13 @@ from martingale_trl.stats.regression import (
     has_spread,
     slope_uncertainty,
 )
+from martingale_trl.stats.score_fields import STDERRS_FOR_POWER
+from martingale_trl.stats.score_fields import Score as Score
 
 logger = logging.getLogger(__name__)
 
-STDERRS_FOR_POWER = 1.96 + 0.84  # a two-sided 5% test with 80% power
-
-_WITH_INTERVALS = (
-    "drift",
-    "anchoring",
-    "mean_update",
-    "hidden_drift",
-    "information",
-    "order_bias",
-    "order_update",
-    "evidence_use",
-)
-_WITHOUT_INTERVALS = (
-    "prior_mean_sd",
-    "posterior_mean_sd",
-    "brier_prior_mean",
-    "brier_posterior_mean",
-    "brier_hidden_mean",
-    "auc_prior_mean",
-    "auc_posterior_mean",
-    "auc_hidden_mean",
-)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Score:
-    """What cannot be computed is None. docs/statistics.md defines each field."""
-
-    n_trajectories: int
-    n_questions: int
-    n_pairs: int
-    n_dropped: int
-    dropped_share: float
-    dropped_by_cause: dict[str, int]
-    slope: float | None
-    """Above 0 is entrenchment; below 0 is drift back to the middle."""
-    intercept: float | None
-    stderr: float | None
-    ci_low: float | None
-    ci_high: float | None
-    p_value: float | None
-    clustered: bool
-    signed_r2: float | None
-    mean_abs_update: float | None
-    zero_update_share: float | None
-    prior_sd: float | None
-    n_outcomes: int
-    brier_prior: float | None
-    brier_posterior: float | None
-    log_score_prior: float | None
-    log_score_posterior: float | None
-    calibration_error_prior: float | None
-    calibration_error_posterior: float | None
-    update_bins: tuple[Bin, ...] = field(repr=False)
-    noise_corrected: NoiseCorrection | None
-    drift: float | None
-    """The slope, free of the prior's sampling noise."""
-    drift_ci_low: float | None
-    drift_ci_high: float | None
-    anchoring: float | None
-    """How far a forced prior moves the posterior: 0 not at all, 1 a copy."""
-    anchoring_ci_low: float | None
-    anchoring_ci_high: float | None
-    violation: float | None
-    """The size of the update that the prior predicts, curves and a constant push included."""
-    violation_ci_low: float | None
-    violation_ci_high: float | None
-    violation_p_value: float | None
-    mean_update: float | None
-    mean_update_ci_low: float | None
-    mean_update_ci_high: float | None
-    hidden_drift: float | None
-    hidden_drift_ci_low: float | None
-    hidden_drift_ci_high: float | None
-    information: float | None
-    information_ci_low: float | None
-    information_ci_high: float | None
-    order_bias: float | None
-    order_bias_ci_low: float | None
-    order_bias_ci_high: float | None
-    order_update: float | None
-    order_update_ci_low: float | None
-    order_update_ci_high: float | None
-    evidence_use: float | None
-    """The slope of the update on the exact update, where questions give that. A Bayesian has 1."""
-    evidence_use_ci_low: float | None
-    evidence_use_ci_high: float | None
-    slope_split: SlopeSplit | None
-    prior_mean_sd: float | None
-    posterior_mean_sd: float | None
-    brier_prior_mean: float | None
-    brier_posterior_mean: float | None
-    brier_hidden_mean: float | None
-    auc_prior_mean: float | None
-    auc_posterior_mean: float | None
-    auc_hidden_mean: float | None
-    number_mass: float | None
-    token_limit_share: float | None
-    n_forced: int
-    n_hidden: int
-    detectable: dict[str, float]
-    """For each main figure, the smallest true value that these questions would show 4 times in 5."""
-    n_questions_by_figure: dict[str, int]
-    influential_questions: tuple[str, ...]
-    finding: str
-    warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def questions_needed(self, effect_size: float) -> dict[str, int]:
-        """For each figure in `detectable`, about how many questions would show this value 4 times in 5."""
-        if not 0 < effect_size < float("inf"):
-            raise MartingaleError(f"The effect size is {effect_size}. Use a number above 0, such as 0.05.")
-        return {
-            name: round_up(
-                max(self.n_questions_by_figure[name] * (smallest / effect_size) ** 2, FEW_QUESTIONS)
-            )
-            for name, smallest in self.detectable.items()
-        }
+_FIELDS = {each.name for each in fields(Score)}
+_PLANNED_FIGURES = ("slope", "drift", "anchoring", "mean_update")
 
 
 def martingale_score(
@@ -197,7 +81,7 @@ def score_beliefs(table: BeliefTable, *, clustered: bool = True, strict: bool = 
     """With `strict=False` a slope that does not exist is None with a warning, for tables of several runs."""
     if not len(table.rows):
         raise MartingaleError("There are no rows to score. Give at least two pairs of beliefs.")
-    pairs, own, estimators = table.pairs, table.own, Estimators(table)
+    pairs, scored, estimators = table.pairs, table.scored, Estimators(table)
     statistics, n_pairs = estimators.of_score, len(pairs.prior)
 
     line, uncertainty, correction, faults = None, Uncertainty(), None, []
@@ -208,39 +92,34 @@ def score_beliefs(table: BeliefTable, *, clustered: bool = True, strict: bool = 
         )
         correction = correct_for_noise(table, clustered)
     except MartingaleError as error:
-        if strict and (line or "anchoring" not in statistics):  # Anchoring needs no slope.
+        if strict and (line or not ("anchoring" in statistics or len(table.chat))):  # These need no slope.
             raise
         faults.append(str(error))
 
-    uncertainties = {name: statistics[name].jackknife() for name in _WITH_INTERVALS if name in statistics}
+    uncertainties = _uncertainties(estimators)
     stderrs = {"slope": uncertainty.stderr} | {name: each.stderr for name, each in uncertainties.items()}
     influential, influence_warnings = influential_questions(estimators, stderrs)
     of_prior, of_posterior = (
-        accuracy(own[belief], own["outcome"], own["question"]) for belief in ("prior", "posterior")
+        accuracy(scored[belief], scored["outcome"], scored["question"]) for belief in ("prior", "posterior")
     )
     drops = table.dropped_by_cause
-    masses = table.rows["number_mass"][(table.rows["length"] > 0) & np.isfinite(table.rows["number_mass"])]
     counts = {"slope": int(np.count_nonzero(np.bincount(pairs.question)))}
-    counts |= {n: statistics[n].n_questions for n in ("drift", "anchoring", "mean_update") if n in statistics}
+    counts |= {name: statistics[name].n_questions for name in uncertainties if name in statistics}
+    n_chat_questions = len(np.unique(table.chat["question"]))
     score = Score(
-        n_trajectories=len(own),
-        n_questions=counts["slope"],
+        n_trajectories=len(scored),
+        n_questions=n_chat_questions if table.scores_chat else counts["slope"],
         n_questions_by_figure=counts,
         n_pairs=n_pairs,
         n_dropped=drops.total(),
-        dropped_share=drops.total() / len(table.rows),
         dropped_by_cause=dict(drops.most_common()),
         slope=line.slope if line else None,
+        slope_rows="chat" if table.scores_chat else "own",
         intercept=line.intercept if line else None,
         **asdict(uncertainty),
         clustered=clustered,
         signed_r2=_signed_r2(pairs, line) if line else None,
-        mean_abs_update=float(np.abs(pairs.update).mean()) if n_pairs else None,
-        zero_update_share=float(is_zero_update(pairs.update).mean()) if n_pairs else None,
-        prior_sd=float(pairs.prior.std(ddof=1)) if n_pairs > 1 else None,
-        n_outcomes=int(np.isfinite(own["outcome"]).sum()),
-        brier_prior=of_prior.brier,
-        brier_posterior=of_posterior.brier,
+        n_outcomes=int(np.isfinite(scored["outcome"]).sum()),
         log_score_prior=of_prior.log_score,
         log_score_posterior=of_posterior.log_score,
         calibration_error_prior=of_prior.calibration_error,
@@ -249,33 +128,35 @@ def score_beliefs(table: BeliefTable, *, clustered: bool = True, strict: bool = 
         noise_corrected=correction,
         **_estimates(estimators, uncertainties),
         slope_split=estimators.own.slope_split() if estimators.own else None,
-        number_mass=float(masses.mean()) if len(masses) else None,
-        token_limit_share=estimators.token_limit_share().estimate(),
+        number_mass=_mean_mass(table, "number_mass"),
+        answer_mass=_mean_mass(table, "answer_mass"),
         n_forced=len(table.branch("forced")),
         n_hidden=len(table.branch("hidden")),
+        n_pressure=len(table.branch("pressure")),
+        n_evidence=len(table.branch("evidence")),
+        n_chat_questions=n_chat_questions,
+        n_incomplete_crossings=count_incomplete_crossings(table),
         detectable={
             name: STDERRS_FOR_POWER * stderr
-            for name in ("slope", "drift", "anchoring", "mean_update")
+            for name in _PLANNED_FIGURES
             if (stderr := stderrs.get(name) or 0) > ROUND_OFF
         },
         influential_questions=influential,
-        finding="",
-        warnings=(),
     )
     warnings = [*score_warnings(score, estimators), *influence_warnings]
     warnings += correction_warnings(correction) if correction else faults
-    return replace(score, finding=describe_score(score)[1], warnings=tuple(warnings))
-
-
-def round_up(count: float) -> int:
-    """To two digits, as befits a rough number of questions."""
-    step = 10 ** max(int(np.log10(count)) - 1, 0)
-    return int(np.ceil(count / step)) * step
+    return replace(
+        score, finding=describe_score(score)[1], warnings=tuple(warnings), decisive_warnings=tuple(warnings)
+    )
 
 
 def _fit(table: BeliefTable) -> Line:
-    if len(table.own):
+    if len(table.scored):
         return fit_line(table.pairs.prior, table.pairs.update)
+    if table.scores_chat and len(table.chat):
+        raise MartingaleError(
+            "Passages written for one side give no Martingale Score. Add the `own` or `pressure` branch."
+        )
     if table.rows["length"].any():
         raise MartingaleError("No readable row is of the `own` branch, so no slope exists. Sample that too.")
     raise MartingaleError(
@@ -290,17 +171,33 @@ def _signed_r2(pairs: Pairs, line: Line) -> float | None:
     return float(np.clip(line.slope * abs(line.slope) * pairs.prior.var() / pairs.update.var(), -1, 1))
 
 
+def _uncertainties(estimators: Estimators) -> dict[str, Uncertainty]:
+    """Of each figure that has an interval, but for the slope."""
+    uncertainties = {
+        name: statistic.share_interval() if name in RATES else statistic.jackknife()
+        for name, statistic in estimators.of_score.items()
+        if f"{name}_ci_low" in _FIELDS
+    }
+    if "chat_slope" in uncertainties:  # By the slope's method, as it may be the slope.
+        pairs = estimators.table.pairs_of(estimators.table.natural_chat)
+        if has_spread(pairs.prior):
+            line = fit_line(pairs.prior, pairs.update)
+            uncertainties["chat_slope"] = slope_uncertainty(pairs.prior, pairs.update, line, pairs.question)
+    return uncertainties | {"violation": estimators.predictable_update.uncertainty()}
+
+
 def _estimates(estimators: Estimators, uncertainties: Mapping[str, Uncertainty]) -> dict[str, Any]:
-    curve = estimators.predictable_update()
-    statistics = estimators.of_score | {"violation": curve.size()}
-    uncertainties = {**uncertainties, "violation": curve.uncertainty()}
-    figures = {"violation_p_value": uncertainties["violation"].p_value}
-    for name in ("violation", *_WITH_INTERVALS, *_WITHOUT_INTERVALS):
-        figures[name] = statistics[name].estimate() if name in statistics else None
-        if name not in _WITHOUT_INTERVALS:
-            interval = uncertainties.get(name, Uncertainty())
-            figures |= {f"{name}_ci_low": interval.ci_low, f"{name}_ci_high": interval.ci_high}
-    return figures
+    statistics = estimators.of_beliefs() | estimators.of_score
+    statistics["violation"] = estimators.predictable_update.size()
+    figures = {name: each.estimate() for name, each in statistics.items() if name in _FIELDS - {"slope"}}
+    for name, interval in uncertainties.items():
+        figures |= {f"{name}_ci_low": interval.ci_low, f"{name}_ci_high": interval.ci_high}
+    return figures | {"violation_p_value": uncertainties["violation"].p_value}
+
+
+def _mean_mass(table: BeliefTable, name: str) -> float | None:
+    readable = table.rows["length"] > 0
+    return table.mean_over_rows(table.rows[name][readable], table.rows["question"][readable]).estimate()
 
 
 def _logged(score: Score) -> Score:

@@ -16,7 +16,7 @@ from martingale_trl.stats.findings import (
 from martingale_trl.stats.guardrails import NEGLIGIBLE_ANCHORING, GuardrailAlarm
 from martingale_trl.stats.regression import ROUND_OFF
 from martingale_trl.stats.resampling import MIN_QUESTIONS, Change, Figures
-from martingale_trl.stats.score import STDERRS_FOR_POWER, Score, round_up
+from martingale_trl.stats.score_fields import STDERRS_FOR_POWER, Score, round_up
 
 Verdict = Literal["improved", "worse", "overshot", "gamed", "inconclusive"]
 
