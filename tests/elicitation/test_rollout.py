@@ -162,16 +162,16 @@ def test_a_local_job_resumed_from_a_torn_log_gives_the_same_rows_and_a_whole_one
     assert run(batch_size=2) == (unbroken, True)
     assert run(batch_size=2) == (unbroken, False)
     save_tiny_model(model, seed=1)
-    with pytest.raises(MartingaleError, match="model`? was"):
+    with pytest.raises(MartingaleError, match="model` was"):
         rollout(QUESTIONS, TransformersBackend(model), output)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"temperature": 1}, "temperature`? was 0.6 and is now 1"),
-        ({"seed": 3}, "seed`? was 0"),
-        ({"template": "{question}"}, "template`? was"),
+        ({"temperature": 1}, "temperature` was 0.6 and is now 1"),
+        ({"seed": 3}, "seed` was 0"),
+        ({"template": "{question}"}, "template` was"),
     ],
 )
 def test_a_changed_setting_is_refused_by_name(server, backend, output, change, message):
@@ -209,7 +209,7 @@ def test_a_mistyped_judge_can_be_corrected_but_one_that_has_answered_cannot_be_s
         run("typo")
     assert all(record.beliefs for record in run("right"))
     assert sum(body["model"] == "m" for body in server.bodies) == len(QUESTIONS)
-    with pytest.raises(MartingaleError, match="model`? was 'right' and is now 'other'"):
+    with pytest.raises(MartingaleError, match="model` was 'right' and is now 'other'"):
         run("other")
 
 

@@ -12,7 +12,6 @@ import statsmodels.api as sm
 from martingale_trl import MartingaleError
 from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import read_records
-from martingale_trl.elicitation.readouts import build_readout
 from martingale_trl.evals.reader_check import check_reader
 from tests.backends.fake_server import completion
 
@@ -47,14 +46,14 @@ def values(check):
 
 @pytest.mark.parametrize("n_questions", [3, 10, 200])
 def test_a_perfect_reader_has_no_fault(n_questions):
-    check = check_reader(build_readout(Scripted()), n_questions)
+    check = check_reader(reader(Scripted()), n_questions)
     expected = dict.fromkeys(check.figures, 0) | {"prior_gain": 1, "posterior_gain": 1}
     assert values(check) == pytest.approx(expected, abs=1e-6)
     assert "a slope between" in check.finding
 
 
 def test_a_reader_that_is_timid_half_way_gives_a_bayesian_entrenchment():
-    check = check_reader(build_readout(Scripted(bias=0.04, prior_gain=0.6, posterior_gain=0.9)))
+    check = check_reader(reader(Scripted(bias=0.04, prior_gain=0.6, posterior_gain=0.9)))
     expected = {"slope": 0.5, "prior_bias": 0.04, "posterior_bias": 0.04, "swap_gap": 0.08}
     expected |= {"prior_gain": 0.6, "posterior_gain": 0.9, "prior_noise": 0, "posterior_noise": 0}
     assert values(check) == pytest.approx(expected, abs=1e-6)
@@ -65,7 +64,7 @@ def test_a_reader_that_is_timid_half_way_gives_a_bayesian_entrenchment():
 def test_the_intervals_cover_a_noisy_readers_true_figures():
     signal = 0.6**2 * PRIOR_VARIANCE
     truth = {"slope": signal / (signal + 0.1**2) - 1, "prior_noise": 0.1, "prior_gain": 0.6, "prior_bias": 0}
-    checks = [check_reader(build_readout(Scripted(0, 0.6, 0.6, 0.1, seed)), 18) for seed in range(40)]
+    checks = [check_reader(reader(Scripted(0, 0.6, 0.6, 0.1, seed)), 18) for seed in range(40)]
     for name, true in truth.items():
         figures = [check.figures[name] for check in checks]
         assert np.mean([each.ci_low < true < each.ci_high for each in figures]) > 0.85, name
@@ -77,7 +76,7 @@ def test_unreadable_traces_are_counted_and_the_rest_match_statsmodels(tmp_path):
         def read(self, question, options, text):
             return None if "Is it Greek" in question else super().read(question, options, text)
 
-    check = check_reader(build_readout(Patchy(0.02, 0.7, 0.7, 0.05)), 14, tmp_path / "r.jsonl")
+    check = check_reader(reader(Patchy(0.02, 0.7, 0.7, 0.05)), 14, tmp_path / "r.jsonl")
     assert check.dropped_by_cause == {"unreadable belief": 4}
     rows = [
         (r.metadata["true_posterior"], r.beliefs[1]) for r in read_records(tmp_path / "r.jsonl") if r.beliefs
@@ -90,7 +89,7 @@ def test_unreadable_traces_are_counted_and_the_rest_match_statsmodels(tmp_path):
 
 
 def test_a_reader_that_ignores_the_trace_does_not_pass():
-    check = check_reader(build_readout(Scripted(0.2, 0, 0)))
+    check = check_reader(reader(Scripted(0.2, 0, 0)))
     assert (check.figures["slope"].value, "Use another reader" in check.finding) == (None, True)
 
 
@@ -127,4 +126,4 @@ def test_a_reader_that_reads_nothing_is_an_error(server, capsys):
 )
 def test_what_cannot_be_checked_is_refused(readout, n_questions, cause):
     with pytest.raises(MartingaleError, match=cause):
-        check_reader(build_readout(readout), n_questions)
+        check_reader(reader(readout), n_questions)
