@@ -66,7 +66,9 @@ def _figure(name: str, questions: str = "{}", *, interval: bool = False) -> Call
 
 def _arm(result: Result) -> str:
     cell = result["cell"]
-    return cell["arm"] + f", {cell['learning_rate']:g}, seed {cell['seed']}" * bool(cell["learning_rate"])
+    if not cell["learning_rate"]:
+        return cell["arm"]
+    return f"{cell['arm']}, {cell['learning_rate']:g}, seed {cell['seed']}"
 
 
 _MAIN = {
