@@ -1,15 +1,47 @@
-"""Checks on a PEFT adapter, made before its base model loads."""
+"""Checks on a stored model or PEFT adapter, and on what an engine makes of the adapter."""
 
 import json
 import os
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
+from martingale_trl.data.fingerprints import fingerprint, hub_commit, model_fingerprint, source_fingerprint
 from martingale_trl.errors import MartingaleError
+from martingale_trl.hub_errors import loading
+
+# An adapter with no larger weight may leave a model's rounded log-probs as they were.
+_NEGLIGIBLE_WEIGHT = 1e-4
+
+
+class StoredModel:
+    """A folder or a Hub model, held to the version that it had when first asked."""
+
+    def __init__(self, source: str, revision: str | None = None, token: str | None = None) -> None:
+        refuse_adapter_as_model(source)
+        self._source, self._revision, self._token = source, revision, token
+
+    @cached_property
+    def commit(self) -> str | None:
+        with loading("the model", self._source):
+            return hub_commit(self._source, self._revision, self._token)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return model_fingerprint(self._source, self.commit)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Load it within this, so that answers are never stored under another model's fingerprint."""
+        known = self.fingerprint
+        yield
+        if model_fingerprint(self._source, self.commit) != known:
+            raise MartingaleError(f"{self._source} was saved again while in use. Run again once it is whole.")
 
 
 def read_adapter_config(folder: str) -> dict[str, Any]:
@@ -32,7 +64,11 @@ def adapter_version(folder: str) -> str:
 
 
 def adapter_base(adapter: str) -> str:
-    """The name or place that its base model had when the adapter was saved."""
+    """Its base model's folder if that is still in place, or else the name that the adapter has for it."""
+    if (note := Path(adapter, "_base_model")).is_file():
+        folder = os.path.normpath(Path(adapter).resolve() / note.read_text(encoding="utf-8").strip())
+        if Path(folder).is_dir():
+            return folder
     return str(read_adapter_config(adapter).get("base_model_name_or_path"))
 
 
@@ -59,6 +95,32 @@ def refuse_what_vllm_ignores(folder: str) -> None:
             raise MartingaleError(f"{weights} is damaged ({error}). Save or fetch it again.") from None
     elif (Path(folder) / "adapter_config.json").is_file():
         refuse_embedding_lora(read_adapter_config(folder).get("target_modules"), folder)
+
+
+def refuse_if_ignored(adapter: str, with_it: Sequence[float], without: Sequence[float], place: str) -> None:
+    """By the log-probs of one prompt. An engine may take an adapter that fits none of its layers."""
+    if not with_it or sorted(with_it) != sorted(without) or _is_negligible(adapter):
+        return
+    raise MartingaleError(
+        f"{place} ignores the adapter {adapter}: it answers exactly as the base model does. Check that the "
+        "adapter was trained on this model, or use the transformers backend."
+    )
+
+
+def _is_negligible(adapter: str) -> bool:
+    """As at the start of training, when each B matrix is zero."""
+    if not (weights := Path(adapter, "adapter_model.safetensors")).is_file():
+        return False
+    with safe_open(weights, framework="pt") as tensors:
+        names = [name for name in tensors.keys() if "lora_A" not in name]  # noqa: SIM118
+        return all(tensors.get_tensor(name).abs().max() <= _NEGLIGIBLE_WEIGHT for name in names)
+
+
+def share_with_server(folder: str | os.PathLike[str]) -> None:
+    """Let a server under another user read an adapter that we saved for it. Both are private by default."""
+    Path(folder).chmod(0o755)
+    for file in Path(folder).glob("adapter_*"):
+        file.chmod(0o644)
 
 
 def refuse_embedding_lora(modules: object, place: str) -> None:

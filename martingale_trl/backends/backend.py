@@ -68,15 +68,26 @@ class Request:
     stop: tuple[str, ...] = ()
     """The reply ends before the first of these."""
     wanted: str | None = None
-    """For `next_tokens`, in place of the likeliest tokens: all whose text matches this pattern."""
+    """For `next_tokens`, in place of the likeliest tokens: all whose text matches this pattern.
+
+    A token's text has its leading space.
+    """
     temperature: float = 1.0
     """Of the probabilities of the `wanted` tokens."""
+    closing: str = ""
+    """What will be written after the reply, which therefore ends early enough for it to fit the context."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks only for a reply to its messages."""
+        return self == Request(self.messages, self.key)
 
     def content(self) -> list[Any]:
         """All that decides its answer. A plain request keeps the form that stored call logs know it by."""
-        if self == Request(self.messages, self.key):
+        if self.is_plain:
             return [self.key, self.messages]
-        return [getattr(self, name) for name in self.__slots__]
+        # A reply that fitted the context is the same with any `closing`.
+        return [getattr(self, name) for name in self.__slots__ if name != "closing"]
 
     def seed(self, settings: SamplingSettings) -> int:
         """This request's own seed, whatever else is in its batch. 31 bits, which every server takes."""
@@ -129,7 +140,8 @@ class Backend(Protocol):
 
     Both calls yield `(index of the request, answer)` once for each request, as answers arrive. A fault of
     one request is an `Answer` with an error; a fault that would hit them all raises `MartingaleError`.
-    It may also have a `check()` that finds wrong settings at next to no cost, which a dry run calls.
+    It may also have a `check()` that finds wrong settings at next to no cost, which a dry run calls, and
+    `parallel_calls`, the number of threads that may call it at once, where that is more than one.
     """
 
     def identity(self) -> dict[str, Any]:
@@ -152,8 +164,14 @@ class PrefillingBackend(Backend, Protocol):
     def turn_opening(self, messages: list[Message]) -> str:
         """The end of the chat template's prompt, which may open or close the thinking. Empty if unknown."""
 
-    def encode(self, text: str) -> list[int] | None:
-        """The tokens of text in the middle of a turn. None from a backend that takes only text."""
+    def turn_lead_in(self) -> str:
+        """What the chat template puts between its prompt and a reply's text, and so starts a written turn."""
+
+    def encode(self, text: str, users: Sequence[str] = ()) -> list[int] | None:
+        """The tokens of text in the middle of a turn. None from a backend that takes only text.
+
+        `users` are the parts of `text` that came from the user, which never become special tokens.
+        """
 
     def keeping_prefixes(self) -> AbstractContextManager[None]:
         """Within it the weights must not change, and a request reuses the work of those that it extends."""

@@ -1,14 +1,23 @@
 """Messages to token ids and back, the same way for every local backend."""
 
 import re
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
-from functools import cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from jinja2 import TemplateError
 
 from martingale_trl.backends.backend import Answer, Request, SamplingSettings
+from martingale_trl.backends.chat_template import (
+    ASKED,
+    CONVERSATION,
+    REPLY,
+    THINKING_MARKS,
+    TemplateFacts,
+    token_text,
+)
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.records import Message
 from martingale_trl.data.thinking import KNOWN_MARKS
@@ -17,6 +26,10 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.hub_errors import loading
 
 _TAIL_TOKENS = 16
+# Put inside a special token's spelling in users' text. The two sides are then tokenised apart, as plain text.
+_CUT = "\ufdd0\ufdd1"
+# The first digits of a belief, after which its next digits are read.
+_SLOT_DIGITS = 3
 
 
 class ChatTokenizer:
@@ -42,7 +55,8 @@ class ChatTokenizer:
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         marks = ["".join(m) for m in KNOWN_MARKS if m.open.startswith(tuple(special.values()))]
         self._unspoken = {i for i, text in special.items() if not any(text in each for each in marks)}
-        self.encode_part = cache(self._encode_part)
+        self._lock = threading.Lock()  # A tokenizer encodes for one thread at a time.
+        self._encode_cut = lru_cache(maxsize=4096)(self._encode_pieces)
         self.tokens_matching = cache(self._tokens_matching)
 
     def identity(self) -> dict[str, Any]:
@@ -50,46 +64,138 @@ class ChatTokenizer:
         return {"chat_template": template, "chat_template_kwargs": self._template_kwargs or None}
 
     def encode(self, messages: list[Message], **template_options: Any) -> list[int]:
+        """The prompt's tokens. Only the template writes special tokens: the messages stay text."""
+        self.template.require_system_is_shown(messages, self.tokenizer.name_or_path)
         try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                add_generation_prompt=True,
-                return_dict=False,
-                **self._template_kwargs | template_options,
-            )
+            prompt = self._render([self._with_cuts(message) for message in messages], **template_options)
         except TemplateError as error:
             raise MartingaleError(
                 f"{self.tokenizer.name_or_path}: the chat template refused the prompt ({error}). "
                 "If it takes no system prompt, move that text into the user template."
             ) from error
+        start, _, rest = prompt.partition(_CUT)
+        return self._ids(start) + self._encode_pieces(rest)
 
-    def prompts(self, requests: Sequence[Request], **template_options: Any) -> dict[int, list[int]]:
+    def encode_part(self, text: str, users: Sequence[str] = ()) -> list[int]:
+        """Text in the middle of a turn. The parts of it that are listed in `users` stay text."""
+        for part in sorted(users, key=len, reverse=True):
+            text = text.replace(part, self._cut(part))
+        return self._encode_cut(text)
+
+    def prompts(self, requests: Sequence[Request], at_next_token: bool = False) -> dict[int, list[int]]:
         """Each request's tokens, prefill included. That is appended, since templates rewrite thinking."""
         prompts = {}
         messages, ids = None, []
         for index, request in enumerate(requests):
-            options = {} if request.prefill else template_options
+            if request.wanted and request.prefill.endswith("0."):
+                self._require_digits_apart()
+            options = {"enable_thinking": False} if at_next_token and request.is_plain else {}
             if (request.messages, options) != messages:
                 messages, ids = (request.messages, options), self.encode(request.messages, **options)
             prompts[index] = ids + (request.prefill_ids or self.encode_part(request.prefill))
         return prompts
 
+    def reply_limit(self, request: Request, prompt_ids: list[int], context: float) -> float:
+        """The most tokens that fit between the prompt and what will be written after the reply."""
+        closing = len(self.encode_part(request.closing)) + _SLOT_DIGITS if request.closing else 0
+        return context - len(prompt_ids) - closing
+
     def turn_opening(self, messages: list[Message]) -> str:
         return self.tokenizer.decode(self.encode(messages)[-_TAIL_TOKENS:])
 
-    def _encode_part(self, text: str) -> list[int]:
+    @cached_property
+    def template(self) -> TemplateFacts:
+        return TemplateFacts.of(self._render_if_taken)
+
+    @cached_property
+    def lead_in(self) -> str:
+        """With it in front, a written reply gets the tokens that the template gives that reply."""
+        written = self.template.lead_in + REPLY["content"]
+        prompt = self._render_if_taken([ASKED])
+        if written not in self._render_if_taken(CONVERSATION):
+            return ""
+        own = self._ids(prompt + written)
+        # Some tokenizers put a space before the first word after a special token.
+        for space in ("", " "):
+            if own == self._ids(prompt) + self.encode_part(space + written):
+                return space + self.template.lead_in
+        raise MartingaleError(
+            f"{self.tokenizer.name_or_path}: the tokenizer joins the end of the chat template's prompt to "
+            "the reply, so a written reply would not have the model's own tokens. Set two_turn."
+        )
+
+    def _render(self, messages: list[Message], **template_options: Any) -> str:
+        options = self._template_kwargs | template_options
+        prompt = self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, **options
+        )
+        # The model has seen a last space only as part of the reply's first token, so that is the lead-in.
+        return prompt.removesuffix(" ")
+
+    def _render_if_taken(self, messages: list[Message]) -> str:
+        try:
+            return self._render(messages)
+        except TemplateError:
+            return ""
+
+    def _ids(self, text: str) -> list[int]:
+        with self._lock:
+            return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def _encode_pieces(self, text: str) -> list[int]:
+        return [token for piece in text.split(_CUT) if piece for token in self._encode_piece(piece)]
+
+    def _encode_piece(self, text: str) -> list[int]:
         """By itself, text may get a space in front, as though it opened a document."""
         for lead in ("\n", "a", "0", ")", ""):
-            alone, whole = self.tokenizer([lead, lead + text], add_special_tokens=False).input_ids
+            alone, whole = self._ids(lead), self._ids(lead + text)
             if whole[: len(alone)] == alone:
                 break
         return whole[len(alone) :]
 
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        """Some tokenizers do not flag their role and thinking marks, and some add plain words as tokens."""
+        template = str(self.tokenizer.chat_template)
+        spellings = [
+            token.content
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if token.special or token.content in THINKING_MARKS or token.content in template
+        ]
+        longest_first = sorted((text for text in spellings if len(text.strip()) > 1), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def _cut(self, text: str, keeping: Collection[str] = ()) -> str:
+        def cut(found: re.Match[str]) -> str:
+            spelling = found[0]
+            return spelling if spelling in keeping else spelling[0] + _CUT + self._cut(spelling[1:])
+
+        return self._special.sub(cut, text)
+
+    def _with_cuts(self, message: Message) -> Message:
+        if not isinstance(content := message.get("content"), str):
+            return message
+        # An earlier reply's thinking is the template's to keep or to drop.
+        keeping = THINKING_MARKS if message["role"] == "assistant" else ()
+        return message | {"content": self._cut(content, keeping)}
+
+    @cached_property
+    def _token_texts(self) -> dict[int, str]:
+        """Each token as it reads in the middle of a text. Alone, " 5" may decode as "5"."""
+        texts = {i: token_text(spelling) for spelling, i in sorted(self.tokenizer.get_vocab().items())}
+        anchor = self.encode_part("a")
+        return {i: text if text.isascii() else self.decode([i], after=anchor) for i, text in texts.items()}
+
     def _tokens_matching(self, pattern: str) -> dict[int, str]:
-        """By their spelling in the vocabulary, which tells "5" from " 5" where decoding one token may not."""
-        return {
-            i: text for text, i in sorted(self.tokenizer.get_vocab().items()) if re.fullmatch(pattern, text)
-        }
+        matches = re.compile(pattern).fullmatch
+        return {i: text for i, text in self._token_texts.items() if matches(text)}
+
+    def _require_digits_apart(self) -> None:
+        if joined := self.tokens_matching(r" ?0?\.[0-9]+"):
+            raise MartingaleError(
+                f"{self.tokenizer.name_or_path}: the tokenizer joins the decimal point to digits, as in "
+                f'{min(joined.values())!r}, so a belief cannot be read after a written "0.". Set two_turn.'
+            )
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """`after` is what came before in the same turn: a leading space may depend on it."""
@@ -160,6 +266,7 @@ class TokenizingBackend:
     """One that applies the chat template itself, and so can continue any turn."""
 
     _chat: ChatTokenizer
+    parallel_calls = 1
 
     def can_prefill(self) -> bool:
         return True
@@ -167,8 +274,21 @@ class TokenizingBackend:
     def turn_opening(self, messages: list[Message]) -> str:
         return self._chat.turn_opening(messages)
 
-    def encode(self, text: str) -> list[int]:
-        return self._chat.encode_part(text)
+    def turn_lead_in(self) -> str:
+        return self._chat.lead_in
+
+    def encode(self, text: str, users: Sequence[str] = ()) -> list[int]:
+        return self._chat.encode_part(text, users)
+
+    def _remove_too_long(
+        self, requests: Sequence[Request], prompts: dict[int, list[int]], context: float
+    ) -> Iterator[tuple[int, Answer]]:
+        """Take out the prompts that leave no room for a reply, and yield a failed answer for each."""
+        for index, ids in list(prompts.items()):
+            if self._chat.reply_limit(requests[index], ids, context) < 1:
+                del prompts[index]
+                error = f"context too long: {len(ids)} prompt tokens, and the model takes {context}"
+                yield index, Answer(error=error)
 
 
 def _refuse_misspelt(template_kwargs: dict[str, Any], chat_template: object) -> None:
@@ -177,10 +297,3 @@ def _refuse_misspelt(template_kwargs: dict[str, Any], chat_template: object) -> 
     for name in template_kwargs.keys() - words:
         if close := get_close_matches(name, words, n=1, cutoff=0.9):
             raise MartingaleError(f"the chat template has no `{name}`. Did you mean `{close[0]}`?")
-
-
-def remove_too_long(prompts: dict[int, list[int]], context: float) -> Iterator[tuple[int, Answer]]:
-    """Take out the prompts that leave no room for a reply, and yield a failed answer for each."""
-    for index in [index for index, ids in prompts.items() if len(ids) >= context]:
-        length = len(prompts.pop(index))
-        yield index, Answer(error=f"context too long: {length} prompt tokens, and the model takes {context}")

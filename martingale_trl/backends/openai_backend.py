@@ -92,7 +92,7 @@ class OpenAIBackend:
                 raise MartingaleError(f"extra_body may not set {name}: the sampling settings decide it")
         self._client = HttpClient(base_url, api_key_env, timeout, max_retries)
         self._model, self._batch_size = model, batch_size
-        self._adapter = (
+        self.adapter = (
             None if adapter is None else str(Path(adapter).resolve() if Path(adapter).exists() else adapter)
         )
         self._limit_field = "max_tokens"
@@ -107,7 +107,7 @@ class OpenAIBackend:
             "backend": "openai",
             "base_url": self._client.base_url,
             "model": self._model,
-            "adapter": self._adapter and source_fingerprint(self._adapter),
+            "adapter": self.adapter and source_fingerprint(self.adapter),
             "extra_body": fingerprint(self._extra_body),  # It may hold a key.
         }
 
@@ -139,7 +139,10 @@ class OpenAIBackend:
                 raise self._unanswered(failure) from None
             return ""
 
-    def encode(self, text: str) -> list[int] | None:
+    def turn_lead_in(self) -> str:
+        return ""
+
+    def encode(self, text: str, users: Sequence[str] = ()) -> list[int] | None:
         return None
 
     def generate(
@@ -167,7 +170,7 @@ class OpenAIBackend:
 
         def listing(request: Request, count: int, stop: threading.Event) -> Answer:
             fields: dict[str, Any] = {"logprobs": True, "top_logprobs": count}
-            if served.is_self_hosted and not request.prefill:
+            if served.is_self_hosted and request.is_plain:
                 fields["chat_template_kwargs"] = {"enable_thinking": False}
             answer = next_tokens_answer(self._complete(served, request, settings, fields, stop))
             if not (request.wanted and answer.next_tokens):
@@ -218,7 +221,7 @@ class OpenAIBackend:
 
     def _served(self) -> ServedModel:
         """Asked anew for each job, since a server that was restarted has lost the adapter."""
-        return find_served_model(self._client, self._model, self._adapter)
+        return find_served_model(self._client, self._model, self.adapter)
 
     def _unanswered(self, cause: object) -> MartingaleError:
         return MartingaleError(f"{self._client.base_url}: {cause}. Check the server.")

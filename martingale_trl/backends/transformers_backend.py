@@ -12,7 +12,7 @@ import numpy as np
 
 from martingale_trl.backends.adapters import read_adapter_config
 from martingale_trl.backends.backend import NEXT_TOKEN_COUNT, Answer, Request, SamplingSettings
-from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend, remove_too_long
+from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend
 from martingale_trl.backends.engine.cache import PaddedCache, SharingCache, new_cache
 from martingale_trl.backends.engine.decode import Decoding, decode, next_logits
 from martingale_trl.backends.engine.weights import Weights
@@ -37,17 +37,19 @@ class TransformersBackend(TokenizingBackend):
         dtype: str | None = None,
         load_in_4bit: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
+        revision: str | None = None,
     ) -> None:
         if batch_size < 1:
             raise MartingaleError(f"batch_size is {batch_size}: give 1 or more")
         model, tokenizer = (os.fspath(x) if isinstance(x, os.PathLike) else x for x in (model, tokenizer))
-        self._weights = Weights(model, dtype, load_in_4bit)
-        self._adapter = self._checked(adapter)
+        self._weights = Weights(model, dtype, load_in_4bit, revision)
+        self.adapter = self._checked(adapter)
+        at_revision = {"revision": revision} if tokenizer is None and revision else {}
         if tokenizer is None:
             tokenizer = model if isinstance(model, str) else model.name_or_path
             if not tokenizer:
                 raise MartingaleError("this model object has no name to load a tokenizer by: pass tokenizer=")
-        self._chat = ChatTokenizer(tokenizer, chat_template_kwargs)
+        self._chat = ChatTokenizer(tokenizer, chat_template_kwargs, **at_revision)
         self._batch_size, self.prefix_room = batch_size, 2 * batch_size
         self._is_keeping = False
         self._kept: SharingCache | PaddedCache | None = None
@@ -55,14 +57,14 @@ class TransformersBackend(TokenizingBackend):
     def with_adapter(self, adapter: str | os.PathLike[str] | None) -> "TransformersBackend":
         """A backend with another adapter, or none, on the same loaded model."""
         sibling = copy.copy(self)
-        sibling._adapter, sibling._is_keeping, sibling._kept = self._checked(adapter), False, None
+        sibling.adapter, sibling._is_keeping, sibling._kept = self._checked(adapter), False, None
         return sibling
 
     def identity(self) -> dict[str, Any]:
         return {
             "backend": "transformers",
             **self._weights.identity(),
-            "adapter": self._adapter and source_fingerprint(self._adapter),
+            "adapter": self.adapter and source_fingerprint(self.adapter),
             **self._chat.identity(),
         }
 
@@ -79,7 +81,7 @@ class TransformersBackend(TokenizingBackend):
     ) -> Iterator[tuple[int, Answer]]:
         prompts = self._chat.prompts(requests)
         context, end_ids = self._context(), self._end_ids()
-        yield from remove_too_long(prompts, context)
+        yield from self._remove_too_long(requests, prompts, context)
         ends: dict[int, int | None] = {}
 
         def finish_reason(row: Decoding) -> str | None:
@@ -89,7 +91,7 @@ class TransformersBackend(TokenizingBackend):
             ends[row.index] = self._chat.early_end(request, settings, row.prompt_ids, ids, len(ids) - 1)
             if ends[row.index] is not None:
                 return "answer"
-            limit = min(settings.token_limit, context - len(row.prompt_ids))
+            limit = min(settings.token_limit, self._chat.reply_limit(request, row.prompt_ids, context))
             return "length" if len(ids) >= limit else None
 
         rows = [
@@ -102,8 +104,8 @@ class TransformersBackend(TokenizingBackend):
             yield row.index, self._chat.answer(request, row.prompt_ids, ids, logprobs, row.finish_reason)
 
     def next_tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
-        prompts = self._chat.prompts(requests, enable_thinking=False)
-        yield from remove_too_long(prompts, self._context())
+        prompts = self._chat.prompts(requests, at_next_token=True)
+        yield from self._remove_too_long(requests, prompts, self._context())
         for index, logits in self._run(partial(next_logits, prompts=prompts)):
             request = requests[index]
             logprobs = (logits.float() / request.temperature).log_softmax(-1)
@@ -120,7 +122,7 @@ class TransformersBackend(TokenizingBackend):
             yield index, answer
 
     def _run(self, work: Callable[..., Iterator[list[Any]]]) -> Iterator[Any]:
-        adapter_name = self._adapter and self._weights.load_adapter(self._adapter)
+        adapter_name = self.adapter and self._weights.load_adapter(self.adapter)
         if self._is_keeping and self._kept is None:
             self._kept = new_cache(self._weights.model, self.prefix_room)
         steps = work(self._kept or new_cache(self._weights.model, self._batch_size))

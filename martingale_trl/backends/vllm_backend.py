@@ -28,7 +28,7 @@ from martingale_trl.backends.backend import (
     SamplingSettings,
     wanted_among_likeliest,
 )
-from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend, remove_too_long
+from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend
 from martingale_trl.data.config_file import unknown_setting
 from martingale_trl.data.fingerprints import source_fingerprint
 from martingale_trl.errors import MartingaleError
@@ -95,7 +95,7 @@ class VLLMBackend(TokenizingBackend):
         limit = {} if batch_size is None else {"max_num_seqs": batch_size}
         share = {} if gpu_memory_utilization is None else {"gpu_memory_utilization": gpu_memory_utilization}
         self._engine = VLLMEngine(self._model, share | self._engine_args | limit)
-        self._adapter = self._checked(adapter)
+        self.adapter = self._checked(adapter)
         self._chat = ChatTokenizer(  # The one that vLLM will load.
             self._engine_args.get("tokenizer") or self._model,
             chat_template_kwargs,
@@ -107,7 +107,7 @@ class VLLMBackend(TokenizingBackend):
     def with_adapter(self, adapter: str | os.PathLike[str] | None) -> "VLLMBackend":
         """A backend with another adapter, or none, on the same engine."""
         sibling = copy.copy(self)
-        sibling._adapter = self._checked(adapter)
+        sibling.adapter = self._checked(adapter)
         return sibling
 
     def check(self) -> None:
@@ -117,7 +117,7 @@ class VLLMBackend(TokenizingBackend):
         return {
             "backend": "vllm",
             "model": source_fingerprint(self._model),
-            "adapter": self._adapter and source_fingerprint(self._adapter),
+            "adapter": self.adapter and source_fingerprint(self.adapter),
             **self._chat.identity(),
             **{k: v for k, v in self._engine_args.items() if k not in CAPACITY_ARGS and k != "hf_token"},
         }
@@ -126,7 +126,7 @@ class VLLMBackend(TokenizingBackend):
         self, requests: Sequence[Request], settings: SamplingSettings
     ) -> Iterator[tuple[int, Answer]]:
         prompts = self._chat.prompts(requests)
-        yield from remove_too_long(prompts, self._engine.context)
+        yield from self._remove_too_long(requests, prompts, self._engine.context)
         # vLLM gives log-probs before temperature or after top-p. A record's lie between the two.
         has_logprobs = settings.top_p == 1 and settings.temperature > 0
         shared = {
@@ -137,13 +137,15 @@ class VLLMBackend(TokenizingBackend):
         }
         jobs = {}
         for index, ids in prompts.items():
-            limit = min(settings.token_limit, self._engine.context - len(ids))
+            limit = min(
+                settings.token_limit, self._chat.reply_limit(requests[index], ids, self._engine.context)
+            )
             jobs[index] = ids, shared | {"max_tokens": limit, "seed": requests[index].seed(settings)}
 
         def early_end(index: int, ids: list[int], checked: int) -> int | None:
             return self._chat.early_end(requests[index], settings, prompts[index], ids, checked)
 
-        for index, output, end in self._engine.run(jobs, self._adapter, early_end):
+        for index, output, end in self._engine.run(jobs, self.adapter, early_end):
             reason = output.finish_reason if end is None else "answer"
             if reason not in ("answer", "stop", "length"):
                 yield index, Answer(error=f"no answer: vLLM ended with {reason!r}", retryable=True)
@@ -153,13 +155,13 @@ class VLLMBackend(TokenizingBackend):
             yield index, self._chat.answer(requests[index], prompts[index], ids, logprobs, reason)
 
     def next_tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
-        prompts = self._chat.prompts(requests, enable_thinking=False)
-        yield from remove_too_long(prompts, self._engine.context)
+        prompts = self._chat.prompts(requests, at_next_token=True)
+        yield from self._remove_too_long(requests, prompts, self._engine.context)
         jobs = {}
         for index, ids in prompts.items():
             most = self._engine.most_logprobs if requests[index].wanted else NEXT_TOKEN_COUNT
             jobs[index] = ids, {"temperature": 0, "max_tokens": 1, "logprobs": most}
-        for index, output, _ in self._engine.run(jobs, self._adapter):
+        for index, output, _ in self._engine.run(jobs, self.adapter):
             request, listed = requests[index], output.logprobs[0]
             if request.wanted:
                 texts = self._chat.tokens_matching(request.wanted)

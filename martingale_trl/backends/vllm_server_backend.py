@@ -69,7 +69,7 @@ class VllmServerBackend(TokenizingBackend, OpenAIBackend):
         served = self._served()
         if any(request.temperature != 1 for request in requests):
             self._require_tempered_logprobs(served)
-        prompts = self._chat.prompts(requests, enable_thinking=False)
+        prompts = self._chat.prompts(requests, at_next_token=True)
         wanted = {each.wanted: self._chat.tokens_matching(each.wanted) for each in requests if each.wanted}
 
         def ask(index: int, stop: threading.Event) -> Answer:

@@ -1,13 +1,23 @@
-"""Short hashes that tell a resumed job whether it still has the same model."""
+"""How a resumed job tells whether it still has the same model and the same settings."""
 
 import hashlib
 import json
+import re
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-_MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja"}
+from xxhash import xxh3_128
+
+_SAMPLED_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja"}
+_OTHER_MODEL_FILES = re.compile(r"merges\.txt|vocab\.txt|.*\.(model|tiktoken)|(modeling|tokenization)_.*\.py")
 _PIECES, _PIECE_BYTES = 64, 4096
+_FULL_HASH = re.compile(r" version [0-9a-f]{16,40}\Z")
+_LARGE_FILE_BYTES = 2**28
+_CLOCK_TICK_NS = 50_000_000
 
 
 def fingerprint(value: Any) -> str:
@@ -17,14 +27,15 @@ def fingerprint(value: Any) -> str:
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], within: str = "") -> list[str]:
     """One clause for each difference between stored settings and today's. Nested names are joined by dots.
 
-    They are compared as JSON would store them, and a name that is missing counts as None.
+    They are compared as JSON would store them, and a name that is missing counts as None. A model whose
+    fingerprint an early release stored counts as the same if that much of it is.
     """
     changes = []
     for name in {**before, **now}:
         old, new = (json.loads(json.dumps(each.get(name), default=str)) for each in (before, now))
         if isinstance(old, dict) and isinstance(new, dict):
             changes += changed_settings(old, new, f"{within}{name}.")
-        elif old != new:
+        elif old not in (new, as_first_released(new)):
             changes.append(f"`{within}{name}` was {_short(old)} and is now {_short(new)}")
     return changes
 
@@ -34,31 +45,112 @@ def _short(value: Any) -> str:
     return text if len(text) <= 70 else f"{text[:67]}..."
 
 
+def as_first_released(value: Any) -> Any:
+    """The same settings with each model's fingerprint as releases 0.1.0 and 0.2.0 stored it.
+
+    Theirs saw only a sample of the weights, or a Hub model's name. Today's is theirs and then a full hash.
+    """
+    if isinstance(value, Mapping):
+        return {name: as_first_released(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_first_released(item) for item in value]
+    return _FULL_HASH.sub("", value) if isinstance(value, str) else value
+
+
 def source_fingerprint(source: str) -> str:
-    """A Hub name as it is, or a hash of a folder: the same path may hold new weights, and folders move."""
+    """A name as it is, or a hash of a folder: the same path may hold new weights, and folders move."""
     if not Path(source).is_dir():
         return source
-    digest = hashlib.sha256()
-    for path in sorted(Path(source).iterdir()):
-        if path.suffix in _MODEL_FILES and path.is_file():
-            size = path.stat().st_size
-            digest.update(f"{path.name} {size}".encode())
-            # Training changes weights throughout, so evenly spaced pieces do, and 60 GB take no time.
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
-                    file.seek(offset)
-                    digest.update(file.read(_PIECE_BYTES))
-    return f"files {digest.hexdigest()[:16]}"
+    files = [
+        _FileVersion.of(path)
+        for path in sorted(Path(source).iterdir())
+        if (path.suffix in _SAMPLED_SUFFIXES or _OTHER_MODEL_FILES.fullmatch(path.name)) and path.is_file()
+    ]
+    # Clocks tick, so a file that was written just now could be written again with the same time.
+    is_settled = all(abs(time.time_ns() - file.changed) > _CLOCK_TICK_NS for file in files)
+    return (_remembered_folder_hash if is_settled else _folder_hash)(tuple(files))
+
+
+def hub_commit(source: str, revision: str | None = None, token: str | None = None) -> str | None:
+    """The commit that a Hub model's name stands for now. None for a folder."""
+    if Path(source).is_dir():
+        return None
+    from transformers.utils import cached_file
+
+    return Path(str(cached_file(source, "config.json", revision=revision, token=token))).parent.name
+
+
+def model_fingerprint(source: str, commit: str | None) -> str:
+    """Of a folder, or of a Hub model at its `hub_commit`."""
+    return source_fingerprint(source) if commit is None else f"{source} version {commit}"
 
 
 def weights_fingerprint(model: Any) -> str:
     """A hash of a model in memory, which training may have changed since the last call."""
-    digest = hashlib.sha256()
+    import torch
+    from accelerate.utils import align_module_device
+
+    sample, whole = hashlib.sha256(), xxh3_128()
     for parameter in model.parameters():
         if not parameter.is_meta:
             flat = parameter.detach().flatten()
-            digest.update(flat[:: max(len(flat) // 251, 1)].float().cpu().numpy().tobytes())
+            sample.update(flat[:: max(len(flat) // 251, 1)].float().cpu().numpy().tobytes())
     for module in model.modules():
         if isinstance(getattr(module, "disable_adapters", None), bool):
-            digest.update(f"{module.disable_adapters} {module.active_adapters}".encode())
-    return f"weights {digest.hexdigest()[:16]}"
+            sample.update(f"{module.disable_adapters} {module.active_adapters}".encode())
+            whole.update(
+                repr([getattr(module, name, None) for name in ("scaling", "merged_adapters")]).encode()
+            )
+        with align_module_device(module):  # An offloaded module holds its weights only within this.
+            unsaved = module._non_persistent_buffers_set
+            buffers = [each for name, each in module.named_buffers(recurse=False) if name not in unsaved]
+            for tensor in (*module.parameters(recurse=False), *buffers):
+                if not tensor.is_meta:
+                    whole.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return f"weights {sample.hexdigest()[:16]} version {whole.hexdigest()[:16]}"
+
+
+class _FileVersion(NamedTuple):
+    path: Path
+    size: int
+    modified: int
+    changed: int
+    """Unlike `modified`, no copy can carry it over."""
+
+    @classmethod
+    def of(cls, path: Path) -> "_FileVersion":
+        status = path.stat()
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _folder_hash(files: tuple[_FileVersion, ...]) -> str:
+    sample = hashlib.sha256()
+    for path, size, *_ in files:
+        if path.suffix in _SAMPLED_SUFFIXES:
+            sample.update(f"{path.name} {size}".encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
+                    file.seek(offset)
+                    sample.update(file.read(_PIECE_BYTES))
+    whole = fingerprint({file.path.name: _file_hash(file) for file in files})
+    return f"files {sample.hexdigest()[:16]} version {whole[:16]}"
+
+
+_remembered_folder_hash = lru_cache(maxsize=64)(_folder_hash)
+
+
+def _file_hash(file: _FileVersion) -> str:
+    """A large file's is kept in the Hub client's cache, so that 60 GB are read only once."""
+    from huggingface_hub import constants
+
+    note = Path(constants.HF_ASSETS_CACHE, "martingale_trl", "file_hashes", fingerprint(repr(file)))
+    with suppress(OSError):
+        if known := note.read_text():
+            return known
+    with file.path.open("rb") as stream:
+        digest = hashlib.file_digest(stream, xxh3_128).hexdigest()  # type: ignore[arg-type]
+    if file.size >= _LARGE_FILE_BYTES and _FileVersion.of(file.path) == file:
+        with suppress(OSError):  # Without the note, the file is only read again.
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest)
+    return digest

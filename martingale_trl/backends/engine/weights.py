@@ -9,9 +9,13 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from martingale_trl.backends.adapters import refuse_adapter_as_model
+from martingale_trl.backends.adapters import StoredModel
 from martingale_trl.backends.backend import LOCAL_MODELS
-from martingale_trl.data.fingerprints import fingerprint, source_fingerprint, weights_fingerprint
+from martingale_trl.data.fingerprints import (
+    fingerprint,
+    source_fingerprint,
+    weights_fingerprint,
+)
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
 from martingale_trl.hardware import fastest_dtype
@@ -19,17 +23,18 @@ from martingale_trl.hub_errors import loading
 
 
 class Weights:
-    def __init__(self, source: Any, dtype: str | None, load_in_4bit: bool) -> None:
+    def __init__(
+        self, source: Any, dtype: str | None, load_in_4bit: bool, revision: str | None = None
+    ) -> None:
         self.source = source
         self.is_callers = not isinstance(source, str)
-        if self.is_callers and (dtype or load_in_4bit):
-            raise MartingaleError("dtype and load_in_4bit need a model's name or folder, not a loaded model")
+        if self.is_callers and (dtype or load_in_4bit or revision):
+            raise MartingaleError("dtype, load_in_4bit and revision need a model's name, not a loaded model")
         if dtype not in (None, "float32", "bfloat16", "float16"):
             raise MartingaleError(f"dtype is {dtype!r}: give 'float32', 'bfloat16' or 'float16'")
         if load_in_4bit:
             require_extra("quantization", needed_by="load_in_4bit")
-        if not self.is_callers:
-            refuse_adapter_as_model(source)
+        self.stored = None if self.is_callers else StoredModel(source, revision)
         self._dtype = dtype or fastest_dtype()
         self._load_in_4bit = load_in_4bit
         self._with_adapters: Any = None
@@ -37,22 +42,23 @@ class Weights:
         LOCAL_MODELS.add(self)
 
     def identity(self) -> dict[str, Any]:
-        if self.is_callers:
+        if self.stored is None:
             return {"model": weights_fingerprint(self.source), "dtype": str(self.source.dtype)}
-        model = source_fingerprint(self.source)
-        return {"model": model, "dtype": self._dtype, "load_in_4bit": self._load_in_4bit}
+        return {"model": self.stored.fingerprint, "dtype": self._dtype, "load_in_4bit": self._load_in_4bit}
 
     @cached_property
     def model(self) -> Any:
-        if self.is_callers:
+        if self.stored is None:
             return self.source
         options: dict[str, Any] = {"device_map": "auto"} if torch.cuda.is_available() else {}
         if self._load_in_4bit:
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self._dtype
             )
-        with loading("the model", self.source):
-            return AutoModelForCausalLM.from_pretrained(self.source, dtype=self._dtype, **options)
+        with self.stored.unchanged(), loading("the model", self.source):
+            return AutoModelForCausalLM.from_pretrained(
+                self.source, dtype=self._dtype, revision=self.stored.commit, **options
+            )
 
     def load_adapter(self, folder: str) -> str:
         """Load it unmerged, as the trainer holds it. Returns its name, which changes with its files."""
