@@ -36,7 +36,7 @@ def critic_loss(rollout: ScoredRollout, fitted: Floats) -> SlotLoss:
     stated, *_ = rollout.record.beliefs or []
     m = float(np.interp(mu.item(), _KNOTS, fitted[:-1]))
     push = m + float(fitted[-1]) * (stated - mu.item())
-    sharpening = _SHARPENING * (prior.variance.item() > _SHARP_VARIANCE) * prior.twohot_loss(mu)
+    sharpening = _SHARPENING * prior.twohot_loss(mu) if prior.variance.item() > _SHARP_VARIANCE else 0.0
     return SlotLoss(push * q - m * mu + sharpening, cost=push * (q - mu).item())
 
 

@@ -208,7 +208,7 @@ def _warnings(records: Sequence[Record], projection: Projection) -> Iterator[str
     # A prompt in two turns holds the prior that the model stated, and so differs between samples.
     texts = [
         group
-        if record.metadata.get("guided_form") == "two_turn"
+        if record.measurement.get("guided_form") == "two_turn"
         else repr(record.prompt_ids or record.prompt)
         for group, record in zip(groups, records, strict=True)
     ]

@@ -1,7 +1,8 @@
 """What an objective is, and how it is found: every file of this folder may list some in its `OBJECTIVES`.
 
-A reward turns the beliefs of a whole group of rows into one advantage a row, in float64, and serves both
-trainers. The other kind is in slots.py, and serves the online trainer.
+An objective has a reward, a loss on a guided turn's slots, or both. A reward turns the beliefs of a whole
+group of rows into one advantage a row, in float64, and serves both trainers. A loss is differentiated
+through the types of slots.py, and serves the online trainer.
 """
 
 import pkgutil
@@ -11,13 +12,16 @@ from functools import cache
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.objectives.slots import SlotObjective
 from martingale_trl.stats.regression import Floats, Indices
+
+if TYPE_CHECKING:
+    from martingale_trl.objectives.slots import ScoredRollout, SlotLoss
 
 # A spread below this is round-off. Dividing by it would turn noise into full-size advantages.
 _FLAT = 1e-12
@@ -25,7 +29,7 @@ _FLAT = 1e-12
 
 @dataclass(frozen=True)
 class RewardSettings:
-    """The fields of `MartingaleConfig` that shape the reward."""
+    """The fields of a trainer's config that shape the reward."""
 
     reward_mode: str
     info_eps: float
@@ -59,18 +63,25 @@ Terms = dict[str, Floats]
 
 @dataclass(frozen=True)
 class Objective:
-    compute: Callable[[Sequence[Record], RewardSettings], Terms | Advantages]
+    reward: Callable[[Sequence[Record], RewardSettings], Terms | Advantages] | None = None
     """A reward's terms, which are then summed, centred and scaled; or else finished advantages."""
     missing_input: Callable[[Record, RewardSettings], str | None] = lambda record, settings: None
     """What a readable row lacks, as a drop cause."""
     reweights: bool = False
     """The advantages are weights minus 1, and the loss comes to rest at the reweighted policy."""
     needs_outcome: bool = False
+    needs_exact_beliefs: bool = False
+    loss: "Callable[[ScoredRollout, Any], SlotLoss | None] | None" = None
+    """Of a rollout and the result of `fit`. None where the rollout lacks what it needs."""
+    fit: Callable[[Sequence[Record]], Any] = lambda earlier: None
+    """On the `own` rollouts of earlier steps. It is given none until a whole window has been sampled."""
+    branch: str | None = "own"
+    """The branch that it needs sampled. None takes whichever the other objectives need."""
 
 
 @cache
-def all_objectives() -> dict[str, Objective | SlotObjective]:
-    found: dict[str, Objective | SlotObjective] = {}
+def all_objectives() -> dict[str, Objective]:
+    found: dict[str, Objective] = {}
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         listed = getattr(import_module(f"{__package__}.{module.name}"), "OBJECTIVES", {})
         if taken := found.keys() & listed.keys():
@@ -81,7 +92,7 @@ def all_objectives() -> dict[str, Objective | SlotObjective]:
 
 def objectives() -> dict[str, Objective]:
     """The rewards, by `reward_mode`."""
-    return {name: each for name, each in all_objectives().items() if isinstance(each, Objective)}
+    return {name: each for name, each in all_objectives().items() if each.reward}
 
 
 def missing_input(record: Record, settings: RewardSettings) -> str | None:
@@ -90,7 +101,9 @@ def missing_input(record: Record, settings: RewardSettings) -> str | None:
 
 def compute_advantages(records: Sequence[Record], settings: RewardSettings) -> Advantages:
     """For rows that lack no input."""
-    found = objectives()[settings.reward_mode].compute(records, settings)
+    reward = objectives()[settings.reward_mode].reward
+    assert reward is not None
+    found = reward(records, settings)
     advantages = found if isinstance(found, Advantages) else _centred(found, settings)
     if advantages.values.shape != (len(records),) or not np.isfinite(advantages.values).all():
         raise MartingaleError(f"reward_mode={settings.reward_mode!r} must give each row one finite number.")

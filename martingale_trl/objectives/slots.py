@@ -1,4 +1,4 @@
-"""What an objective on a guided turn is: a differentiable loss on one rollout's belief slots.
+"""What an objective's loss is given and gives: one rollout's belief slots, under the policy being trained.
 
 Tensor names end in their axes: K number tokens, T reasoning tokens. Only methods of tensors are used, so that
 listing the objectives loads no torch.
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from martingale_trl.data.records import Record
+from martingale_trl.objectives.rewards import Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,16 +71,14 @@ class SlotLoss:
     """For the reasoning, which gets sg[cost - the question's other rollouts' mean] * sum(log policy)."""
 
 
-@dataclass(frozen=True)
-class SlotObjective:
-    loss: Callable[[ScoredRollout, Any], SlotLoss | None]
-    """Of a rollout and the result of `fit`. None where the rollout lacks what it needs."""
-    branch: str | None = None
-    """The branch that it needs sampled. None takes whichever the other objectives need."""
-    fit: Callable[[Sequence[Record]], Any] = lambda earlier: None
-    """On the `own` rollouts of earlier steps. It is given none until a whole window has been sampled."""
-    needs_outcome: bool = False
-    needs_exact_beliefs: bool = False
+def SlotObjective(
+    loss: Callable[[ScoredRollout, Any], SlotLoss | None],
+    branch: str | None = None,
+    fit: Callable[[Sequence[Record]], Any] = Objective.fit,
+    **needs: Any,
+) -> Objective:
+    """An `Objective` that has a loss and no reward."""
+    return Objective(loss=loss, branch=branch, fit=fit, **needs)
 
 
 def k3(log_ratio: Tensor) -> Tensor:

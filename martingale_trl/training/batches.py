@@ -9,12 +9,12 @@ import heapq
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,13 +22,46 @@ from torch.utils.data import DataLoader, Dataset
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import compute_advantages
-from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
+from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings, reward_settings
 from martingale_trl.training.dataset import PreparedDataset
 from martingale_trl.training.tokenization import TokenizedRecord
 
 logger = logging.getLogger(__name__)
 
 _SMALLEST_SOUND_FIT = 64
+Row = TypeVar("Row")
+
+
+def split_step(
+    groups: Sequence[list[Row]],
+    tokens_of: Callable[[Row], int],
+    passes: int,
+    rows_per_pass: int,
+    args: PolicyConfig,
+) -> list[tuple[list[Row], float]]:
+    """This rank's `passes` forward passes of one step: their rows, and each row's share of the step's mean.
+
+    Passes get about equal tokens: the longest group first, each to the lightest pass that has room.
+    """
+
+    def tokens(rows: list[Row]) -> int:
+        return sum(map(tokens_of, rows))
+
+    shares: list[list[Row]] = [[] for _ in range(passes * args.world_size)]
+    with_room = [(0, number) for number in range(len(shares))]
+    for group in sorted(groups, key=tokens, reverse=True):
+        while group:
+            load, number = heapq.heappop(with_room)
+            room = rows_per_pass - len(shares[number])
+            taken, group = group[:room], group[room:]
+            shares[number] += taken
+            if len(taken) < room:
+                heapq.heappush(with_room, (load + tokens(taken), number))
+    # Ranks wait for each other after every forward pass, so like sizes run side by side.
+    ours = sorted(shares, key=tokens, reverse=True)[args.process_index :: args.world_size]
+    rows = [row for group in groups for row in group]
+    # A rank that skipped a forward pass would hang the others, so it runs a filler of no weight.
+    return [(share, 1 / len(rows)) if share else ([min(rows, key=tokens_of)], 0.0) for share in ours]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +77,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One pass over a round. A step is `passes_per_step` forward passes on each of the ranks."""
+    """One epoch of a round. A step is `passes_per_step` forward passes on each of the ranks."""
 
     data: PreparedDataset
     args: MartingaleConfig
@@ -112,10 +145,10 @@ class Schedule:
         """This rank's forward passes for the first `steps` steps. Every rank gets the same number."""
         rows, batches = self.data.rows, []
         for step, advantages in zip(self.steps[:steps], self.advantages, strict=False):
-            for share in self._deal(step)[self.args.process_index :: self.args.world_size]:
-                # A rank that skipped a pass would hang the others, so it runs a weightless row.
-                chosen = share or [min(step, key=lambda index: len(rows[index]))]
-                weight = 1 / len(step) if share else 0.0
+            groups = [list(group) for _, group in groupby(step, self._group_of)]
+            for chosen, weight in split_step(
+                groups, lambda index: len(rows[index]), self.passes_per_step, self.rows_per_pass, self.args
+            ):
                 batches.append(
                     MicroBatch(self.data, [rows[i] for i in chosen], [advantages[i] for i in chosen], weight)
                 )
@@ -154,25 +187,6 @@ class Schedule:
             return compute_advantages(records, reward_settings(self.args)).values.tolist()
         except MartingaleError:  # No line fits these priors. `check_batch_fits` counts such steps.
             return [0.0] * len(step)
-
-    def _deal(self, step: list[int]) -> list[list[int]]:
-        """Split a step into passes of about equal tokens: the longest rows first, each to the lightest."""
-
-        def tokens(indices: list[int]) -> int:
-            return sum(len(self.data.rows[index]) for index in indices)
-
-        passes: list[list[int]] = [[] for _ in range(self.passes_per_step * self.args.world_size)]
-        open_passes = [(0, number) for number in range(len(passes))]
-        for group in sorted((list(g) for _, g in groupby(step, self._group_of)), key=tokens, reverse=True):
-            while group:
-                load, number = heapq.heappop(open_passes)
-                room = self.rows_per_pass - len(passes[number])
-                taken, group = group[:room], group[room:]
-                passes[number] += taken
-                if len(taken) < room:
-                    heapq.heappush(open_passes, (load + tokens(taken), number))
-        # Ranks wait for each other after every pass, so like sizes run side by side.
-        return sorted(passes, key=tokens, reverse=True)
 
 
 class ScheduleLoader(DataLoader):

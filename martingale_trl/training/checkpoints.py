@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.config import PolicyConfig
 
 logger = logging.getLogger(__name__)
 
@@ -49,19 +49,19 @@ def steps_in(checkpoint: Path) -> int:
     return json.loads((checkpoint / _STATE).read_text(encoding="utf-8"))["global_step"]
 
 
-def divergence_error(what: str, steps: int, args: MartingaleConfig) -> MartingaleError:
+def divergence_error(what: str, steps: int, args: PolicyConfig) -> MartingaleError:
     return MartingaleError(
         f"{what} after {steps} steps, so training stopped. {_what_is_kept(args)} "
         "Lower learning_rate or reward_scale, or use bf16 in place of fp16."
     )
 
 
-def stopping_error(cause: str, steps: int, args: MartingaleConfig) -> MartingaleError:
+def stopping_error(cause: str, steps: int, args: PolicyConfig) -> MartingaleError:
     return MartingaleError(
         f"{cause.rstrip('.')}. Training stopped after {steps} steps. {_what_is_kept(args)}"
     )
 
 
-def _what_is_kept(args: MartingaleConfig) -> str:
+def _what_is_kept(args: PolicyConfig) -> str:
     last = last_complete_checkpoint(Path(args.output_dir))
     return f"The last good checkpoint is {last}." if last else "No checkpoint had been saved."

@@ -1,4 +1,4 @@
-"""The trainer's settings."""
+"""The settings that both trainers share, and those of `MartingaleTrainer`."""
 
 import math
 from dataclasses import dataclass, field, fields
@@ -30,11 +30,10 @@ def setting(default: Any, help: str, *, choices: tuple[str, ...] | None = None) 
 
 
 @dataclass
-class MartingaleConfig(BaseConfig):
-    """Settings for `MartingaleTrainer`: those of TRL's `SFTConfig`, and the ones below."""
+class PolicyConfig(BaseConfig):
+    """Settings of both trainers: those of TRL's `SFTConfig`, and the ones below."""
 
     # The reward
-    reward_mode: str = setting("martingale", "The reward to train on.", choices=tuple(objectives()))
     info_coef: float = setting(
         0.0, "Weight of the penalty on updates smaller than info_eps. At 1 it can swamp the reward."
     )
@@ -45,12 +44,6 @@ class MartingaleConfig(BaseConfig):
         choices=("posterior", "stated"),
     )
     combined_weight: float = setting(0.5, "The martingale reward's weight in the combined reward.")
-    ols_scope: str = setting(
-        "round",
-        "Fit, centre and scale on all rows, or anew on each optimiser step's rows. In a step of under 64 "
-        "rows, a row predicts its own update, which rewards not updating.",
-        choices=("round", "batch"),
-    )
     scale_rewards: str = setting(
         "none",
         "Whether to divide centred rewards by their standard deviation. Unscaled, rewards A, B and C differ "
@@ -58,7 +51,7 @@ class MartingaleConfig(BaseConfig):
         choices=("none", "std"),
     )
     reward_scale: float = setting(1.0, "Factor on every advantage.")
-    shuffle_rewards: bool = setting(False, "A negative control: deal the advantages to random rows.")
+    shuffle_rewards: bool = setting(False, "A negative control: give the advantages to random rows.")
 
     # The projection
     projection_degree: int = setting(
@@ -88,44 +81,14 @@ class MartingaleConfig(BaseConfig):
     )
     credit_content_only: bool = setting(False, "Give no credit to special and whitespace tokens.")
 
-    # The loss
-    logprob_reduction: str | None = setting(
-        None,
-        "How a row's credited log-probs are joined: by default mean, or sum in the projection.",
-        choices=("mean", "sum"),
-    )
-    temperature: float | None = setting(
-        None, "Divides the logits. By default each row's own sampling temperature, else 1."
-    )
-    clip_epsilon: float = setting(0.0, "The PPO clip range. 0 is plain REINFORCE.")
-    beta: float | None = setting(None, "Weight of the KL term: by default 0.1, or 0 in the projection.")
-    kl_reference: str = setting(
-        "base", "The base model, or the policy at the start of the round.", choices=("base", "start")
-    )
-    kl_scope: str = setting(
-        "completion", "The tokens that the KL term averages over.", choices=("completion", "credited")
-    )
-    # Not `bool | None`, for which the parser would not take a bare --disable_dropout.
-    disable_dropout: bool = setting(
-        None, "Turn off dropout, the adapter's too. By default in the projection."
-    )
-
     # Rows and speed
     chat_template_kwargs: dict[str, Any] | str | None = field(
         default=None, metadata={"help": "Passed to the chat template, for conversations without token ids."}
     )
-    share_prompts: bool = setting(
-        False, "Keep the samples of a prompt in one batch, and compute it once. It pays for long prompts."
-    )
     vocab_chunk_size: int = setting(8192, "Vocabulary entries whose logits exist at one time.")
 
     # Inherited settings whose defaults do not suit a policy gradient
-    learning_rate: float = setting(1e-6, "The peak learning rate.")
-    lr_scheduler_type: str = setting("constant", "The learning-rate schedule.")
     weight_decay: float = setting(0.01, "AdamW's weight decay.")
-    num_train_epochs: float = setting(1.0, "Passes over the round's rows.")
-    per_device_train_batch_size: int = setting(4, "The most rows in one forward pass.")
-    max_length: int | None = setting(4096, "Longer rows lose the start of their prompt.")
     bf16: bool | None = setting(None, "Mixed precision. By default on where a GPU has bf16.")
     logging_nan_inf_filter: bool = setting(False, "Has no effect: a non-finite loss stops the run.")
     remove_unused_columns: bool = setting(False, "Has no effect: the trainer reads its own columns.")
@@ -141,11 +104,12 @@ class MartingaleConfig(BaseConfig):
 
     def _check_values(self) -> None:
         # The parser checks the choices of flags, but not those of a YAML file.
+        inherited = {each.name for each in fields(SFTConfig)}
         for each in fields(self):
-            if each.name in MartingaleConfig.__annotations__ and "choices" in each.metadata:
+            if each.name not in inherited and "choices" in each.metadata:
                 choices, value = each.metadata["choices"], getattr(self, each.name)
                 self._require(each.name, value in (*choices, each.default), " or ".join(choices))
-        for name in ("info_coef", "info_eps", "clip_epsilon"):
+        for name in ("info_coef", "info_eps"):
             self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
         self._require("beta", self.beta is None or 0 <= self.beta < math.inf, "0 or more")
         for name in ("reward_scale", "temperature"):
@@ -190,19 +154,17 @@ class MartingaleConfig(BaseConfig):
             ("chat_template_path", self.chat_template_path, "rows keep the sampler's template"),
         ):  # fmt: skip
             if is_set:
-                raise MartingaleError(f"MartingaleTrainer does not take {name}: {reason}. Leave it unset.")
+                raise MartingaleError(f"this trainer does not take {name}: {reason}. Leave it unset.")
 
-    def _refuse_what_moves_the_projection(self) -> None:
+    def _refuse_what_moves_the_projection(self, *also: tuple[str, bool]) -> None:
         """With any of these, the loss would come to rest elsewhere than at the reweighted policy."""
         for name, is_set in (
             ("answer_credit_tokens", self.answer_credit_tokens is not None),
             ("credit_content_only", self.credit_content_only),
-            ("clip_epsilon", self.clip_epsilon > 0),
-            ("ols_scope", self.ols_scope == "batch"),
-            ("logprob_reduction", self.logprob_reduction == "mean"),
             ("scale_rewards", self.scale_rewards == "std"),
             ("info_coef", self.info_coef > 0),
             ("reward_scale", self.reward_scale > 1),
+            *also,
         ):
             if is_set:
                 raise MartingaleError(
@@ -211,16 +173,73 @@ class MartingaleConfig(BaseConfig):
                 )
 
 
-def check_config(args: MartingaleConfig) -> None:
+@dataclass
+class MartingaleConfig(PolicyConfig):
+    """Settings for `MartingaleTrainer`."""
+
+    # The reward
+    reward_mode: str = setting("martingale", "The reward to train on.", choices=tuple(objectives()))
+    ols_scope: str = setting(
+        "round",
+        "Fit, centre and scale on all rows, or anew on each optimiser step's rows. In a step of under 64 "
+        "rows, a row predicts its own update, which rewards not updating.",
+        choices=("round", "batch"),
+    )
+
+    # The loss
+    logprob_reduction: str | None = setting(
+        None,
+        "How a row's credited log-probs are joined: by default mean, or sum in the projection.",
+        choices=("mean", "sum"),
+    )
+    temperature: float | None = setting(
+        None, "Divides the logits. By default each row's own sampling temperature, else 1."
+    )
+    clip_epsilon: float = setting(0.0, "The PPO clip range. 0 is plain REINFORCE.")
+    beta: float | None = setting(None, "Weight of the KL term: by default 0.1, or 0 in the projection.")
+    kl_reference: str = setting(
+        "base", "The base model, or the policy at the start of the round.", choices=("base", "start")
+    )
+    kl_scope: str = setting(
+        "completion", "The tokens that the KL term averages over.", choices=("completion", "credited")
+    )
+    # Not `bool | None`, for which the parser would not take a bare --disable_dropout.
+    disable_dropout: bool = setting(
+        None, "Turn off dropout, the adapter's too. By default in the projection."
+    )
+
+    share_prompts: bool = setting(
+        False, "Keep the samples of a prompt in one batch, and compute it once. It pays for long prompts."
+    )
+
+    # Inherited settings with another default or meaning
+    learning_rate: float = setting(1e-6, "The peak learning rate.")
+    lr_scheduler_type: str = setting("constant", "The learning-rate schedule.")
+    num_train_epochs: float = setting(1.0, "Epochs over the round's rows.")
+    per_device_train_batch_size: int = setting(4, "The most rows in one forward pass.")
+    max_length: int | None = setting(4096, "Longer rows lose the start of their prompt.")
+
+    def _check_values(self) -> None:
+        super()._check_values()
+        self._require("clip_epsilon", 0 <= self.clip_epsilon < math.inf, "0 or more")
+        if objectives()[self.reward_mode].reweights:
+            self._refuse_what_moves_the_projection(
+                ("clip_epsilon", self.clip_epsilon > 0),
+                ("ols_scope", self.ols_scope == "batch"),
+                ("logprob_reduction", self.logprob_reduction == "mean"),
+            )
+
+
+def check_config(args: PolicyConfig) -> None:
     """The trainer calls it again, since a script may have assigned to the config."""
     args._check_values()
     args._refuse_unsupported()
-    if objectives()[args.reward_mode].reweights:
-        args._refuse_what_moves_the_projection()
 
 
-def reward_settings(args: MartingaleConfig) -> RewardSettings:
-    return RewardSettings(**{each.name: getattr(args, each.name) for each in fields(RewardSettings)})
+def reward_settings(args: PolicyConfig) -> RewardSettings:
+    """The online config has no `reward_mode`: its trainer fills in each of its objectives in turn."""
+    names = [each.name for each in fields(RewardSettings) if hasattr(args, each.name)]
+    return RewardSettings(**{"reward_mode": "martingale"} | {name: getattr(args, name) for name in names})
 
 
 def loss_settings(args: MartingaleConfig) -> LossSettings:
@@ -237,5 +256,5 @@ def loss_settings(args: MartingaleConfig) -> LossSettings:
 
 def round_settings(args: MartingaleConfig) -> dict[str, Any]:
     """Those that a trainer uses as it is built, so that a later change would reach only part of the loss."""
-    ours = MartingaleConfig.__annotations__.keys() - {each.name for each in fields(SFTConfig)}
+    ours = {each.name for each in fields(args)} - {each.name for each in fields(SFTConfig)}
     return {name: getattr(args, name) for name in sorted(ours | {"max_length"})}

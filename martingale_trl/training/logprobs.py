@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.config import PolicyConfig
 from martingale_trl.training.head import LogitTransform, head_logps
 from martingale_trl.training.models import Model, evaluating, temporarily, vocab_size, without_adapter
 from martingale_trl.training.packing import Layout, enable_packing, packed_layout, padded_layout
@@ -36,7 +36,7 @@ _TINY, _HUGE = 2.0**-20, 2.0**40
 class TokenScorer:
     """Runs the model's body on real tokens, and its head on scored tokens only."""
 
-    def __init__(self, model: Model, args: MartingaleConfig, number_ids: Sequence[int] = ()) -> None:
+    def __init__(self, model: Model, args: PolicyConfig, number_ids: Sequence[int] = ()) -> None:
         """`number_ids` are the tokens that can fill a belief slot."""
         language_model = without_adapter(model)
         self._number_ids = list(number_ids)

@@ -36,7 +36,7 @@ def score_logs(score: Score, *also: str) -> dict[str, float]:
 
 
 class RunningMeans:
-    """Metrics averaged over rows, whatever pass or rank they ran on."""
+    """Metrics averaged over rows, whatever forward pass or rank they ran on."""
 
     def __init__(self, tokens: int = 0) -> None:
         self._sums: dict[str, float] = defaultdict(float)
@@ -46,7 +46,7 @@ class RunningMeans:
         """Add the metrics of each of a batch's `rows`, from all ranks at once. False if any is not finite."""
         sums = torch.stack([values_B.sum() for values_B in metrics.values()])
         counts = sums.new_tensor([len(batch.rows), sum(map(len, batch.rows))])
-        counted = torch.cat([sums, counts]) * bool(batch.weight)
+        counted = torch.cat([sums, counts]) * (1 if batch.weight else 0)  # A filler's NaN still shows.
         *totals, rows, tokens = accelerator.reduce(counted, "sum").tolist()
         for name, total in zip(metrics, totals, strict=True):
             self._sums[name] += total

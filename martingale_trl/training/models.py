@@ -24,14 +24,14 @@ from transformers.utils import has_file
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hub_errors import is_adapter, loading
 from martingale_trl.training import _private, sharding
-from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.config import PolicyConfig
 
 logger = logging.getLogger(__name__)
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
 
-def compute_dtype(args: MartingaleConfig) -> str:
+def compute_dtype(args: PolicyConfig) -> str:
     return "bfloat16" if args.bf16 else "float16" if args.fp16 else "float32"
 
 
@@ -39,7 +39,7 @@ def without_adapter(model: Model) -> PreTrainedModel:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def hub_kwargs(args: MartingaleConfig) -> dict[str, Any]:
+def hub_kwargs(args: PolicyConfig) -> dict[str, Any]:
     revision = (args.model_init_kwargs or {}).get("revision")
     return {"revision": revision} if revision else {}
 
@@ -56,7 +56,7 @@ def base_of(name: str, **hub: Any) -> tuple[str, dict[str, Any]]:
     return (adapter.base_model_name_or_path, hub | {"revision": adapter.revision}) if adapter else (name, hub)
 
 
-def config_of(model: str | Model, args: MartingaleConfig) -> PreTrainedConfig:
+def config_of(model: str | Model, args: PolicyConfig) -> PreTrainedConfig:
     if not isinstance(model, str):
         return model.config
     base, hub = base_of(model, **hub_kwargs(args))
@@ -64,11 +64,11 @@ def config_of(model: str | Model, args: MartingaleConfig) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(base, trust_remote_code=args.trust_remote_code, **hub)
 
 
-def vocab_size(model: str | Model, args: MartingaleConfig) -> int | None:
+def vocab_size(model: str | Model, args: PolicyConfig) -> int | None:
     return getattr(config_of(model, args).get_text_config(), "vocab_size", None)
 
 
-def load_tokenizer(model: str | Model, args: MartingaleConfig) -> PreTrainedTokenizerBase:
+def load_tokenizer(model: str | Model, args: PolicyConfig) -> PreTrainedTokenizerBase:
     name, hub = (model, hub_kwargs(args)) if isinstance(model, str) else (model.config.name_or_path, {})
     if not name:
         raise MartingaleError("this model has no name to load a tokenizer by. Pass processing_class.")
@@ -79,7 +79,7 @@ def load_tokenizer(model: str | Model, args: MartingaleConfig) -> PreTrainedToke
 
 
 def load_model(
-    name: str, args: MartingaleConfig, quantization: BitsAndBytesConfig | None, *, frozen: bool
+    name: str, args: PolicyConfig, quantization: BitsAndBytesConfig | None, *, frozen: bool
 ) -> Model:
     """A model, or a saved adapter on its base. `frozen` says that its own weights will not be trained."""
     base, hub = base_of(name, **hub_kwargs(args))
@@ -107,7 +107,7 @@ def load_model(
 
 
 def adapter_config_of(
-    model: str | Model, peft_config: PeftConfig | None, args: MartingaleConfig
+    model: str | Model, peft_config: PeftConfig | None, args: PolicyConfig
 ) -> PeftConfig | None:
     """The config of the adapter that will be trained, new or existing, without loading any weights."""
     if isinstance(model, str):
@@ -201,7 +201,7 @@ def adapter_left_exact(model: Model) -> Iterator[None]:
             weight.data = data.to(weight.device)
 
 
-def protect_small_updates(model: Model, args: MartingaleConfig) -> None:
+def protect_small_updates(model: Model, args: PolicyConfig) -> None:
     """Keep adapters in fp32 (TRL makes QLoRA's bf16), and warn of other trained half-precision weights."""
     halves = [w for w in model.parameters() if w.requires_grad and w.dtype in (torch.bfloat16, torch.float16)]
     has_adapter, has_master_copy = isinstance(model, PeftModel), sharding.keeps_fp32_copy(args)

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, Trainer, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
+from trl.trainer import disable_dropout_in_model
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training import checkpoints, models, refusals, sharding
@@ -20,8 +21,7 @@ from martingale_trl.training.dataset import PreparedDataset, Rollouts, prepare_d
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import RunningMeans
 from martingale_trl.training.loss import LossInputs, row_losses
-from martingale_trl.training.online_config import OnlineMartingaleConfig
-from martingale_trl.training.reference import ReferenceLogprobs
+from martingale_trl.training.reference import RoundReferences
 from martingale_trl.training.tokenization import RecordTokenizer
 from martingale_trl.training.trainer import PolicyTrainer
 
@@ -59,7 +59,7 @@ class MartingaleTrainer(PolicyTrainer):
         optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
     ) -> None:
         args = MartingaleConfig() if args is None else args
-        if not isinstance(args, MartingaleConfig) or isinstance(args, OnlineMartingaleConfig):
+        if not isinstance(args, MartingaleConfig):
             raise MartingaleError(f"args must be a MartingaleConfig, not a {type(args).__name__}.")
         self.args = args
 
@@ -68,7 +68,7 @@ class MartingaleTrainer(PolicyTrainer):
         self._built_with = round_settings(args)
         adapter = models.adapter_config_of(model, peft_config, args)
         refusals.refuse_unworkable(model, adapter, quantization_config, ref_model, args)
-        self._reference = ReferenceLogprobs(
+        self._reference = RoundReferences(
             model, args, adapter, peft_config is not None, ref_model, quantization_config
         )
         tokenizer = models.load_tokenizer(model, args) if processing_class is None else processing_class
@@ -82,6 +82,8 @@ class MartingaleTrainer(PolicyTrainer):
             model, args, tokenizer, adapter, peft_config, quantization_config, train_dataset, eval_dataset,
             callbacks=callbacks, optimizers=optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )  # fmt: skip
+        if loss_settings(args).disable_dropout:
+            disable_dropout_in_model(self.model)
         self._scorer = TokenScorer(self.model, args)
         self._eval_means = RunningMeans()
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,14 +18,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
+from trl.trainer import disable_dropout_in_model
 
-from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.questions import QuestionSource, read_questions
 from martingale_trl.data.records import EXACT_COLUMNS, Question, Record, describe_drops, exact_beliefs
-from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.elicitation.turns import DIGITS
 from martingale_trl.errors import MartingaleError, refuse_newer_format
 from martingale_trl.objectives.rewards import all_objectives
@@ -37,13 +37,14 @@ from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import score_logs
 from martingale_trl.training.online_config import (
     OnlineMartingaleConfig,
-    built,
+    measure_settings,
     objective_weights,
     sampled_branches,
-    sampler_settings,
+    sampler_backend,
 )
 from martingale_trl.training.online_loss import PolicyOutputs, question_losses
 from martingale_trl.training.online_rows import QuestionBatch, RolloutBuffer
+from martingale_trl.training.reference import ReferenceLogprobs
 from martingale_trl.training.tokenization import RecordTokenizer
 from martingale_trl.training.trainer import PolicyTrainer
 
@@ -70,7 +71,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
     args: OnlineMartingaleConfig
     control: Any
     _sampled: tuple[int, int] | None
-    """The epoch and number of the sampling pass in the buffer."""
+    """The epoch and number of the generation batch in the buffer."""
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         args = OnlineMartingaleConfig() if args is None else args
         if not isinstance(args, OnlineMartingaleConfig):
             raise MartingaleError(f"args must be an OnlineMartingaleConfig, not a {type(args).__name__}.")
-        self.args, self._readout = args, args.readout if readout is None else readout
+        self.args, self._own_readout = args, readout
 
         # All that can be wrong with the settings or the questions shows here, before any weights load.
         check_config(args)
@@ -99,54 +100,51 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         if args.beta and not models.adapter_off_is_base(adapter):
             raise MartingaleError("the KL reference is the model with its adapter off. Use LoRA, or beta=0.")
         tokenizer = models.load_tokenizer(model, args) if processing_class is None else processing_class
-        rows = RecordTokenizer(tokenizer, args, models.vocab_size(model, args), scores_all=True)
-        self._buffer = RolloutBuffer(args, rows)
+        self._record_tokenizer = RecordTokenizer(tokenizer, args, models.vocab_size(model, args))
         self._questions = read_questions(train_dataset)
         self._held_out = _by_name(eval_dataset)
-        self._readout_settings = built(ReadoutSettings, args.readout_settings)
         self._check_objectives()
 
         super().__init__(
             model, args, tokenizer, adapter, peft_config, quantization_config, train_dataset, eval_dataset,
             callbacks=callbacks, optimizers=optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )  # fmt: skip
+        disable_dropout_in_model(self.model)  # Or the policy would be unlike the sampler.
         self._chat = ChatTokenizer(tokenizer, args.chat_template_kwargs)  # type: ignore[arg-type]
         numbers = self._chat.tokens_matching(DIGITS)
         self._values_K = torch.tensor([float(f"0.{digits}") for digits in numbers.values()])
         self._scorer = TokenScorer(self.model, args, list(numbers))
-        limit = args.max_completion_length or SamplingSettings().max_new_tokens
-        self._sampling = SamplingSettings(args.temperature, 1.0, limit, args.seed)
-        self._rollout = LiveRollout(
-            self,
-            policy=sampler_settings(args, tokenizer),
-            readout=self._readout,
-            judge=args.judge,  # type: ignore[arg-type]
-            readout_settings=self._readout_settings,
-            wording=built(PromptSettings, args.prompt_settings),
-            is_brief=args.max_completion_length is None,
-        )
+        self._rollout = LiveRollout(self, sampler_backend(args, tokenizer), cast(dict | None, args.judge))
         for questions in (self._questions, *self._held_out.values()):
-            self._rollout.check(questions)
-        self.add_callback(_SaveBetweenSamplingPasses(self))
+            self._rollout.check(questions, self._measuring)
+        self.add_callback(_SaveBetweenGenerationBatches(self))
+
+    @property
+    def _measuring(self) -> MeasureSettings:
+        settings = measure_settings(self.args)
+        return settings if self._own_readout is None else settings.changed(readout=self._own_readout)
 
     def _check_objectives(self) -> None:
-        weights, slots = objective_weights(self.args), self._buffer.slot_objectives
-        if slots and (self._readout != "guided" or self._readout_settings.two_turn):
+        weights, reading = objective_weights(self.args), self._measuring.reading
+        slots = [name for name in weights if all_objectives()[name].loss]
+        if slots and (reading.readout != "guided" or reading.two_turn):
             raise MartingaleError(
                 f"{min(slots)} needs the belief slots of a guided turn. With another read-out, train on a "
                 'reward, as in objectives={"martingale": 1}.'
             )
         if slots and self.args.shuffle_rewards and self.args.per_device_train_batch_size < 2:
-            raise MartingaleError("shuffle_rewards swaps targets within a pass. Give it 2 questions or more.")
+            raise MartingaleError(
+                "shuffle_rewards swaps targets within a batch. Give it 2 questions or more."
+            )
         if "projection" in weights and self.args.num_generations < 2:
             raise MartingaleError("the projection moves weight within a question. Set num_generations to 4.")
-        if self._readout_settings.branches != ReadoutSettings.branches:
+        if reading.branches != ReadoutSettings.branches:
             raise MartingaleError(
                 "the objectives decide the branches. Take branches out of readout_settings."
             )
         exact = list(map(exact_beliefs, self._questions))  # A bad cell raises here, and not mid-run.
-        for name, objective in slots.items():
-            if objective.needs_exact_beliefs and not any(exact):
+        for name in weights:
+            if all_objectives()[name].needs_exact_beliefs and not any(exact):
                 raise MartingaleError(
                     f"{name} needs an exact_prior and an exact_posterior, and no training question has both."
                 )
@@ -158,14 +156,15 @@ class OnlineMartingaleTrainer(PolicyTrainer):
             total = len(self._questions)
             logger.warning(f"{lacking} of {total} questions have no outcome, so {needy[0]} skips them.")
 
-    # The schedule: an epoch is cut into sampling passes, and each of those into optimiser steps.
+    # The schedule: an epoch is cut into generation batches, and each of those into steps.
 
     @property
     def _questions_per_step(self) -> int:
         return self._rows_per_pass * self.args.gradient_accumulation_steps * self.args.world_size
 
     @property
-    def _steps_per_sampling(self) -> int:
+    def _steps_per_generation(self) -> int:
+        """Optimiser steps, in one iteration over a generation batch."""
         return (self.args.steps_per_generation or 0) // self.args.gradient_accumulation_steps or 1
 
     @property
@@ -173,9 +172,9 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         return math.ceil(len(self._questions) / self._questions_per_step) * self.args.num_iterations
 
     def _place_of(self, global_step: int) -> tuple[int, int, int]:
-        """A step's epoch, its sampling pass within the epoch, and its number within the pass."""
+        """A step's epoch, its generation batch within the epoch, and its number within that batch."""
         epoch, step = divmod(global_step, self._steps_per_epoch)
-        return epoch, *divmod(step, self._steps_per_sampling * self.args.num_iterations)
+        return epoch, *divmod(step, self._steps_per_generation * self.args.num_iterations)
 
     def get_train_dataloader(self) -> DataLoader:
         """It only counts forward passes. Accelerate must not prepare it: it would share them out."""
@@ -187,32 +186,47 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         return len(self._questions)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        epoch, sampling, step = self._place_of(self.state.global_step)
-        if self._sampled != (epoch, sampling):
-            self._sample(epoch, sampling)
-        batch = self._buffer.batch(step % self._steps_now, self._steps_now, inputs["forward_pass"])
+        epoch, generation, step = self._place_of(self.state.global_step)
+        if self._sampled != (epoch, generation):
+            self._prepare_steps(model, *self._generation_batch(epoch, generation))
+            self._sampled = (epoch, generation)
+        batch = self._steps[step % len(self._steps)][inputs["forward_pass"]]
         return super().training_step(model, {"batch": batch}, *args, **kwargs)
 
-    def _sample(self, epoch: int, sampling: int) -> None:
-        args, size = self.args, self._questions_per_step * self._steps_per_sampling
+    def _generation_batch(self, epoch: int, generation: int) -> tuple[list[Question], MeasureSettings]:
+        """What to sample, and how. It depends on the seeds and the place alone, and not on any weights."""
+        args, size = self.args, self._questions_per_step * self._steps_per_generation
         draws = np.random.default_rng([args.seed if args.data_seed is None else args.data_seed, epoch])
         order, coins = draws.permutation(len(self._questions)), draws.random(len(self._questions))
-        swaps = self._readout == "guided" and self._readout_settings.swap_options
+        settings = self._measuring
+        swaps = settings.reading.readout == "guided" and settings.reading.swap_options
         asked = [
             _swapped(self._questions[index]) if swaps and coins[index] < 0.5 else self._questions[index]
-            for index in order[sampling * size : (sampling + 1) * size]
+            for index in order[generation * size : (generation + 1) * size]
         ]
-        seed = int(np.random.default_rng([args.seed, epoch, sampling]).integers(2**31))
+        return asked, settings.changed(
+            seed=int(np.random.default_rng([args.seed, epoch, generation]).integers(2**31)),
+            samples_per_question=args.num_generations,
+            branches=sampled_branches(args),
+            swap_options=False,
+        )
+
+    def _prepare_steps(self, model: nn.Module, asked: list[Question], settings: MeasureSettings) -> None:
+        """Sample a generation batch, and make this rank's forward passes of each of its steps."""
         try:
-            settings = replace(self._sampling, seed=seed)
-            records = self._rollout.run(asked, settings, args.num_generations, sampled_branches(args))
-            drops = self._buffer.fill(records, seed)
-            if args.use_vllm:
+            records = self._rollout.run(asked, settings, is_for_training=True)
+            drops = self._buffer.fill(records, settings.sampling.seed)
+            if self.args.use_vllm:
                 self._require_own_prompts(records)
         except MartingaleError as error:
-            raise checkpoints.stopping_error(str(error), self.state.global_step, args) from None
-        self._sampled, self._steps_now = (epoch, sampling), math.ceil(len(asked) / self._questions_per_step)
+            raise checkpoints.stopping_error(str(error), self.state.global_step, self.args) from None
         self._note(records, drops)
+        count = math.ceil(len(asked) / self._questions_per_step)
+        self._steps = [self._buffer.batches(step, count, self._rows_per_pass) for step in range(count)]
+        self._reference = ReferenceLogprobs(self.args)
+        if self.args.beta:
+            passes = [[each.row for each in batch.rollouts] for step in self._steps for batch in step]
+            self._reference.score("adapter_off", passes, model, self._scorer, self.accelerator)
 
     def _require_own_prompts(self, records: Sequence[Record]) -> None:
         record = next(record for record in records if record.drop_cause is None)
@@ -229,7 +243,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
                 f"Step {self.state.global_step}: of {len(records)} rollouts, {describe_drops(drops)}."
             )
         if any(record.logprobs is None for record in read):
-            if self._steps_per_sampling * self.args.num_iterations > 1:
+            if self._steps_per_generation * self.args.num_iterations > 1:
                 raise MartingaleError(
                     "this sampler gives no log-probs, so a rollout cannot serve a later step. Leave "
                     "steps_per_generation and num_iterations unset."
@@ -254,13 +268,9 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         num_items_in_batch: Any = None,
     ) -> Tensor | tuple[Tensor, None]:
         batch: QuestionBatch = inputs["batch"]
-        rollouts = [rollout for question in batch.rows for rollout in question.rollouts]
-        reference = {}
-        if self.args.beta:
-            sampled = [rollout.row for rollout in rollouts]
-            with models.evaluating(model), models.adapter_off(self.accelerator.unwrap_model(model)):
-                reference = dict(zip(sampled, self._scorer(model, sampled), strict=True))
-        turns = [turn for rollout in rollouts for turn in rollout.turns]
+        rows = [rollout.row for rollout in batch.rollouts]
+        reference = {row: self._reference.of("adapter_off", row) for row in rows} if self.args.beta else {}
+        turns = [turn for rollout in batch.rollouts for turn in rollout.turns]
         logps, slots = (dict(zip(turns, each, strict=True)) for each in self._scorer.with_slots(model, turns))
         outputs = PolicyOutputs(logps, slots, reference, self._values_K.to(self.args.device))
         loss_B, metrics = question_losses(batch, outputs, self.args)
@@ -296,6 +306,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
                     "new run with these weights as the model."
                 )
         self._counts: Counter[str] = Counter(state["counts"])
+        self._buffer = RolloutBuffer(self.args, self._record_tokenizer)
         self._buffer.restore(state["window"])
         return state["tokens"]
 
@@ -310,7 +321,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         args = self.args
         shape = [
             self._questions_per_step,
-            self._steps_per_sampling,
+            self._steps_per_generation,
             args.num_iterations,
             args.num_generations,
         ]
@@ -330,8 +341,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
                 args.chat_template_kwargs,
             ],
             "read-out settings": [
-                getattr(self._readout, "name", self._readout),
-                repr(self._readout_settings),
+                self._measuring.flat(),
             ],
         }
         return {name: fingerprint(part) for name, part in parts.items()}
@@ -347,15 +357,15 @@ class OnlineMartingaleTrainer(PolicyTrainer):
             raise MartingaleError("evaluation needs an eval_dataset.")
         metrics: dict[str, float] = {}
         for name, questions in held_out.items():
-            logs = score_logs(score_quietly(self._rollout.run(questions, self._sampling, 1)), "n_dropped")
+            logs = score_logs(score_quietly(self._rollout.run(questions, self._measuring)), "n_dropped")
             metrics |= {"_".join(filter(None, [metric_key_prefix, name, key])): x for key, x in logs.items()}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
 
-class _SaveBetweenSamplingPasses(TrainerCallback):
-    """A checkpoint holds no rollouts, so one that falls within a sampling pass waits for its end."""
+class _SaveBetweenGenerationBatches(TrainerCallback):
+    """A checkpoint holds no rollouts, so one that falls within a generation batch waits for its end."""
 
     def __init__(self, trainer: OnlineMartingaleTrainer) -> None:
         self._trainer, self._is_due = trainer, False

@@ -1,33 +1,30 @@
 """The online trainer's settings."""
 
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass, fields
+from typing import Any, cast
 
 import torch
 
 from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.data.config_file import unknown_setting
+from martingale_trl.elicitation.prompts import PromptSettings
+from martingale_trl.elicitation.readouts import ReadoutSettings
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import all_objectives
-from martingale_trl.training.config import MartingaleConfig, setting
+from martingale_trl.training.config import PolicyConfig, setting
 
 DEFAULT_OBJECTIVES = {"consistency": 1.0, "brier_loss": 10.0}
 _COUNTS = ("num_generations", "num_iterations", "window_questions")
 _DICTS = ("objectives", "readout_settings", "prompt_settings", "judge", "sampler")
-Settings = TypeVar("Settings")
-
-
-def _fixed(value: Any) -> Any:
-    """A setting of `MartingaleConfig` that has no meaning online."""
-    return field(default=value, init=False, repr=False)
 
 
 @dataclass
-class OnlineMartingaleConfig(MartingaleConfig):
-    """Settings for `OnlineMartingaleTrainer`. Those that shape a reward are `MartingaleConfig`'s."""
+class OnlineMartingaleConfig(PolicyConfig):
+    """Settings for `OnlineMartingaleTrainer`."""
 
-    _VALID_DICT_FIELDS = (*MartingaleConfig._VALID_DICT_FIELDS, *_DICTS)
+    _VALID_DICT_FIELDS = (*PolicyConfig._VALID_DICT_FIELDS, *_DICTS)
 
     # The loss
     objectives: dict[str, float] | str | None = setting(
@@ -42,11 +39,11 @@ class OnlineMartingaleConfig(MartingaleConfig):
     # Sampling
     num_generations: int = setting(1, "Rollouts of each question, on each branch that the objectives need.")
     max_completion_length: int | None = setting(
-        None, "The most tokens sampled for a rollout. By default 2,500, or 48 if guided and not thinking."
+        None, "The most tokens sampled for a rollout. By default 512, or 2,500 for a thinking model."
     )
     temperature: float = setting(SamplingSettings().temperature, "Of the sampling, and of the belief slots.")
     steps_per_generation: int | None = setting(
-        None, "Forward passes that one sampling pass serves. By default gradient_accumulation_steps."
+        None, "Forward passes that one generation batch serves. By default gradient_accumulation_steps."
     )
     num_iterations: int = setting(1, "How often each rollout is trained on.")
     readout: str = setting("guided", "How beliefs are read. Any but guided needs a reward as the objective.")
@@ -71,17 +68,10 @@ class OnlineMartingaleConfig(MartingaleConfig):
     per_device_train_batch_size: int = setting(4, "Questions in one forward pass, with all their rollouts.")
     learning_rate: float = setting(1.5e-4, "The peak learning rate. It suits LoRA.")
     lr_scheduler_type: str = setting("linear", "The learning-rate schedule.")
-    num_train_epochs: float = setting(1.0, "Passes over the questions.")
+    num_train_epochs: float = setting(1.0, "Epochs over the questions.")
     activation_checkpointing: bool = setting(None, "Recompute activations. By default on a GPU.")
     share_prompts: bool = setting(True, "Compute once what the turns of a forward pass start with.")
-    disable_dropout: bool = _fixed(True)  # Or the policy would be unlike the sampler, and its own teacher.
-    reward_mode: str = _fixed("martingale")
-    ols_scope: str = _fixed("round")
-    logprob_reduction: str | None = _fixed(None)
-    clip_epsilon: float = _fixed(0.0)
-    kl_reference: str = _fixed("base")
-    kl_scope: str = _fixed("completion")
-    max_length: int | None = _fixed(None)
+    max_length: int | None = setting(None, "A rollout with more tokens, its prompt included, is dropped.")
 
     def __post_init__(self) -> None:
         if self.activation_checkpointing is None:
@@ -96,7 +86,6 @@ class OnlineMartingaleConfig(MartingaleConfig):
             self._require(name, isinstance(value, int) and value > 0, "a whole number above 0")
         self._require("temperature", self.temperature is not None, "more than 0")
         self._require("importance_sampling_cap", self.importance_sampling_cap >= 1, "1 or more")
-        self._require("vllm_mode", self.vllm_mode in ("colocate", "server"), "colocate or server")
         self._require("vllm_mode", self.use_vllm or self.vllm_mode == "colocate", "it only with use_vllm")
         passes, per_step = self.steps_per_generation, self.gradient_accumulation_steps
         is_whole = passes is None or (passes > 0 and passes % per_step == 0)
@@ -109,7 +98,7 @@ class OnlineMartingaleConfig(MartingaleConfig):
             weights = self.objectives.values()
             are_sound = all(isinstance(w, int | float) and 0 <= w < math.inf for w in weights)
             self._require("objectives", are_sound and any(weights), "weights of 0 or more, not all 0")
-            if any(getattr(all_objectives()[name], "reweights", False) for name in objective_weights(self)):
+            if any(all_objectives()[name].reweights for name in objective_weights(self)):
                 self._refuse_what_moves_the_projection()
 
 
@@ -123,32 +112,44 @@ def objective_weights(args: OnlineMartingaleConfig) -> dict[str, float]:
 
 
 def sampled_branches(args: OnlineMartingaleConfig) -> tuple[str, ...]:
-    """Those that the objectives need. A reward needs `own`."""
-    needed = {getattr(all_objectives()[name], "branch", "own") for name in objective_weights(args)}
+    """Those that the objectives need."""
+    needed = {all_objectives()[name].branch for name in objective_weights(args)}
     return tuple(sorted(filter(None, needed))) or ("own",)
 
 
-def sampler_settings(args: OnlineMartingaleConfig, tokenizer: Any = None) -> dict[str, Any]:
-    """TRL's vLLM settings, in `BackendConfig`'s words."""
-    given: dict[str, Any] = dict(args.sampler) if isinstance(args.sampler, dict) else {}
+def measure_settings(args: OnlineMartingaleConfig) -> MeasureSettings:
+    """Of an evaluation. Training changes the branches, the option order, the count and the seed."""
+    groups = {"readout_settings": ReadoutSettings, "prompt_settings": PromptSettings}
+    given: dict[str, Any] = {}
+    for key, group in groups.items():
+        known = [each.name for each in fields(group) if each.name != "readout"]
+        for name, value in (getattr(args, key) or {}).items():
+            if name not in known:
+                raise unknown_setting(name, known, f"{key}.")
+            given[name] = value
+    return MeasureSettings.of(
+        temperature=args.temperature,
+        top_p=1.0,
+        max_new_tokens=args.max_completion_length,
+        seed=args.seed,
+        readout=args.readout,
+        **given,
+    )
+
+
+def sampler_backend(args: OnlineMartingaleConfig, tokenizer: Any = None) -> dict[str, Any]:
+    """`sampler`, with what TRL's names for vLLM say about it."""
+    given = dict(cast(dict, args.sampler or {}))
     if not args.use_vllm:
         return given
-    options: dict[str, Any] = {"chat_template_kwargs": args.chat_template_kwargs}
+    options = dict(given.get("backend_options", {}))
     if args.vllm_mode == "server":
         url = args.vllm_server_base_url.rstrip("/").removesuffix("/v1")
-        ours, options["tokenizer"] = {"backend": "vllm_server", "base_url": f"{url}/v1"}, tokenizer
+        ours = {"backend": "vllm_server", "base_url": f"{url}/v1"}
+        options.setdefault("tokenizer", tokenizer)
     else:
-        ours, options["gpu_memory_utilization"] = {"backend": "vllm"}, args.vllm_gpu_memory_utilization
+        ours = {"backend": "vllm"}
+        options.setdefault("gpu_memory_utilization", args.vllm_gpu_memory_utilization)
         if revision := (args.model_init_kwargs or {}).get("revision"):
-            options["engine_args"] = {"revision": revision}
-    theirs = given.get("backend_options", {})
-    merged = {name: options[name] | theirs[name] for name in {"engine_args"} & options.keys() & theirs.keys()}
-    return ours | given | {"backend_options": options | theirs | merged}
-
-
-def built(schema: type[Settings], given: Any, **defaults: Any) -> Settings:
-    """One of `measure`'s groups of settings, from a dict of the config."""
-    known = [each.name for each in fields(schema)]  # type: ignore[arg-type]
-    if unknown := [name for name in given or () if name not in known]:
-        raise unknown_setting(unknown[0], known)
-    return schema(**defaults | (given or {}))
+            options["engine_args"] = {"revision": revision} | options.get("engine_args", {})
+    return ours | {"chat_template_kwargs": args.chat_template_kwargs} | given | {"backend_options": options}

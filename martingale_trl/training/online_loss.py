@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from martingale_trl.elicitation.readouts.guided import LATER_DIGITS
 from martingale_trl.objectives.rewards import Objective, all_objectives
-from martingale_trl.objectives.slots import BeliefDistribution, ScoredRollout, ScoredTurn, SlotObjective, k3
+from martingale_trl.objectives.slots import BeliefDistribution, ScoredRollout, ScoredTurn, k3
 from martingale_trl.training.online_config import OnlineMartingaleConfig, objective_weights
 from martingale_trl.training.online_rows import QuestionBatch, RolloutRows, reasoning_mask
 from martingale_trl.training.tokenization import TokenizedRecord
@@ -33,12 +32,12 @@ def question_losses(
     batch: QuestionBatch, outputs: PolicyOutputs, args: OnlineMartingaleConfig
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Each question's loss, and its metrics."""
-    rollouts = [rollout for question in batch.rows for rollout in question.rollouts]
+    rollouts = batch.rollouts
     importance = {r: _importance(r.row, outputs, args.importance_sampling_cap) for r in rollouts}
     scored = {r: _scored(r, outputs, importance[r]) for r in rollouts if r.row.slots}
     if args.shuffle_rewards and scored:
         scored = _with_others_targets(batch, scored)
-    # Every weight gets a gradient in every pass, if only 0, as DDP and DeepSpeed require.
+    # Every weight gets a gradient in every forward pass, if only 0, as DDP and DeepSpeed require.
     zero = 0 * torch.cat(list(outputs.logps_T.values())).sum()
 
     def per_question(terms: Any, *more: Any) -> Tensor:
@@ -52,7 +51,9 @@ def question_losses(
             credited_T = (importance[rollout] * outputs.logps_T[row])[torch.tensor(row.loss_mask[row.scored])]
             yield -rollout.advantages[name] * (credited_T.sum() if reward.reweights else credited_T.mean())
 
-    def on_slots(group: Sequence[RolloutRows], name: str, objective: SlotObjective) -> Iterator[Tensor]:
+    def on_slots(group: Sequence[RolloutRows], name: str, objective: Objective) -> Iterator[Tensor]:
+        if objective.loss is None:
+            return
         for branch in [objective.branch] if objective.branch else ["own", "hidden"]:
             ours = [scored[rollout] for rollout in group if rollout.row.record.branch == branch]
             found = [(each, loss) for each in ours if (loss := objective.loss(each, batch.fits[name]))]
@@ -68,9 +69,7 @@ def question_losses(
     terms = []
     for name, weight in objective_weights(args).items():
         objective = all_objectives()[name]
-        metrics[name] = per_question(
-            rewarded if isinstance(objective, Objective) else on_slots, name, objective
-        )
+        metrics[name] = per_question(rewarded, name, objective) + per_question(on_slots, name, objective)
         terms.append(weight * metrics[name])
     if outputs.ref_logps_T:
         metrics["kl"] = per_question(kl)
@@ -87,7 +86,8 @@ def _importance(row: TokenizedRecord, outputs: PolicyOutputs, cap: float) -> Ten
 
 
 def _scored(rollout: RolloutRows, outputs: PolicyOutputs, importance_T: Tensor) -> ScoredRollout:
-    after_prior, after_posterior = rollout.row.record.metadata[LATER_DIGITS]
+    assert rollout.row.record.training is not None
+    after_prior, after_posterior = rollout.row.record.training.later_digits
 
     def turn(row: TokenizedRecord) -> ScoredTurn:
         posterior = BeliefDistribution(outputs.slot_logps_SK[row][-1], outputs.values_K, after_posterior)
@@ -105,10 +105,10 @@ def _scored(rollout: RolloutRows, outputs: PolicyOutputs, importance_T: Tensor) 
 def _with_others_targets(
     batch: QuestionBatch, scored: dict[RolloutRows, ScoredRollout]
 ) -> dict[RolloutRows, ScoredRollout]:
-    """The negative control: each rollout gets a posterior of the pass's next question."""
+    """The negative control: each rollout gets a posterior of the batch's next question."""
     shuffled = {}
-    for question, donor in zip(batch.rows, [*batch.rows[1:], batch.rows[0]], strict=True):
-        for rollout, other in zip(question.rollouts, cycle(donor.rollouts)):
+    for question, following in zip(batch.rows, [*batch.rows[1:], batch.rows[0]], strict=True):
+        for rollout, other in zip(question.rollouts, cycle(following.rollouts)):
             turn = replace(scored[rollout].turn, posterior=scored[other].turn.posterior)
             shuffled[rollout] = replace(scored[rollout], turn=turn)
     return shuffled

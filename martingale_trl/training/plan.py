@@ -11,13 +11,13 @@ from torch import device, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from trl import get_peft_config
 
-from martingale_trl.backends.backend import SamplingSettings
+from martingale_trl.backends.backend import THINKING_TOKENS
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import Strategy
 from martingale_trl.hub_errors import loading
 from martingale_trl.training.config import MartingaleConfig
 from martingale_trl.training.models import base_of, saved_adapter, warn_of_unmatched_targets
-from martingale_trl.training.online_config import OnlineMartingaleConfig, sampled_branches, sampler_settings
+from martingale_trl.training.online_config import OnlineMartingaleConfig, sampled_branches, sampler_backend
 from martingale_trl.training.recipe import blaming, recipe_settings
 
 _GIB = 2**30
@@ -174,10 +174,11 @@ def plan_memory(
     model, args = recipe_settings(values, recipe_file, online)
     rows_per_question, samples_in_place = 1, False
     if online:
-        args.max_length = _PROMPT_TOKENS + (args.max_completion_length or SamplingSettings().max_new_tokens)
+        # The longer default, since only a sample shows whether a model thinks.
+        args.max_length = _PROMPT_TOKENS + (args.max_completion_length or THINKING_TOKENS)
         with blaming(recipe_file):
             rows_per_question = args.num_generations * turns_per_generation(args)[1]
-        samples_in_place = not {"backend", "base_url", "model"} & sampler_settings(cast(Any, args)).keys()
+        samples_in_place = not {"backend", "base_url", "model"} & sampler_backend(cast(Any, args)).keys()
     bits = 4 if model.load_in_4bit else 8 if model.load_in_8bit else None
     for name in ("max_length", "per_device_train_batch_size", "vocab_chunk_size"):
         if not (type(count := getattr(args, name)) is int and count > 0):
@@ -244,12 +245,12 @@ def turns_per_generation(args: Any) -> tuple[int, int]:
 
 
 def _live_cache(model: ModelShape, args: Any) -> float:
-    """In bf16, if all of a rank's rollouts of one sampling pass are under way at once."""
+    """In bf16, if all of a rank's rollouts of one generation batch are under way at once."""
     questions = args.per_device_train_batch_size * (
         args.steps_per_generation or args.gradient_accumulation_steps
     )
     rows = questions * args.num_generations * turns_per_generation(args)[0]
-    rows = min(rows, sampler_settings(args).get("batch_size") or rows)
+    rows = min(rows, sampler_backend(args).get("batch_size") or rows)
     return 2 * 2 * model.layers * model.key * args.max_length * rows
 
 

@@ -20,7 +20,7 @@ from martingale_trl.data.sources import HUB_PREFIX
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hub_errors import loading
 from martingale_trl.training import models
-from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.config import MartingaleConfig, PolicyConfig
 from martingale_trl.training.offline import MartingaleTrainer
 from martingale_trl.training.online import OnlineMartingaleTrainer
 from martingale_trl.training.online_config import OnlineMartingaleConfig
@@ -51,7 +51,7 @@ class ModelArguments(ModelConfig):
 class Recipe:
     data: DataArguments
     model: ModelArguments
-    training: MartingaleConfig
+    training: PolicyConfig
 
 
 _PARSING: dict[str, Any] = {

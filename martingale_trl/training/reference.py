@@ -1,13 +1,13 @@
 """Log-probs of the frozen models that the loss compares the policy with.
 
-They are computed once, before the first update, and stored under each row's content. So they meet
-their own row however it is shuffled, no frozen model stays in memory, and KL and PPO share one pass
-wherever their models coincide.
+Both trainers compute them ahead, for a round or for a generation batch, and store them under each row's
+content. So they meet their own row however it is shuffled, no frozen model stays in memory, and KL and PPO
+share one forward pass wherever their models coincide.
 """
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -28,7 +28,7 @@ from transformers import BitsAndBytesConfig
 from martingale_trl.errors import MartingaleError, refuse_newer_format
 from martingale_trl.training import sharding
 from martingale_trl.training.batches import MicroBatch, Schedule
-from martingale_trl.training.config import MartingaleConfig, loss_settings
+from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings
 from martingale_trl.training.dataset import PreparedDataset
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.models import (
@@ -56,6 +56,70 @@ def _key(source: Source, row: TokenizedRecord) -> str:
 class ReferenceLogprobs:
     def __init__(
         self,
+        args: PolicyConfig,
+        ref_model: str | Model | None = None,
+        quantization: BitsAndBytesConfig | None = None,
+    ) -> None:
+        self._args, self._ref_model, self._quantization = args, ref_model, quantization
+        self._logps: dict[str, NDArray[np.float32]] = {}
+
+    def score(
+        self,
+        source: Source,
+        passes: Sequence[Sequence[TokenizedRecord]],
+        model: nn.Module,
+        scorer: TokenScorer,
+        accelerator: Accelerator,
+        shows_progress: bool = False,
+    ) -> None:
+        """Every rank must call it, with the rows of the same number of forward passes."""
+        with torch.no_grad(), self._scorer_for(source, model, scorer, accelerator) as score:
+            found = [
+                (_key(source, row), logps.cpu().numpy())
+                for rows in tqdm(passes, desc="Reference log-probs", disable=not shows_progress)
+                for row, logps in zip(rows, score(rows), strict=True)
+            ]
+        # Every rank keeps every row: the next epoch splits them anew.
+        self._logps = dict(gather_object(found)) | self._logps
+
+    def of(self, source: Source, row: TokenizedRecord) -> Tensor:
+        return torch.tensor(self._logps[_key(source, row)], device=self._args.device)
+
+    @contextmanager
+    def _scorer_for(
+        self, source: Source, model: nn.Module, scorer: TokenScorer, accelerator: Accelerator
+    ) -> Iterator[_Scorer]:
+        if source == "ref_model":
+            with accelerator.autocast(), self._ref_model_scorer(accelerator) as score:
+                yield score
+            return
+        bare = accelerator.unwrap_model(model)
+        with evaluating(model), adapter_off(bare) if source == "adapter_off" else nullcontext():
+            yield partial(scorer, model)
+
+    @contextmanager
+    def _ref_model_scorer(self, accelerator: Accelerator) -> Iterator[_Scorer]:
+        """A model given by name is loaded for this pass only. An object goes back where it was."""
+        reference: Model = self._ref_model
+        if is_ours := isinstance(reference, str):
+            reference = load_model(reference, self._args, self._quantization, frozen=True)
+        scorer, home = TokenScorer(reference, self._args), reference.device
+        if sharding.shards_weights(self._args):
+            with sharding.sharded_like_the_policy(reference, accelerator) as sharded:
+                yield partial(scorer, sharded)
+        elif getattr(reference, "hf_device_map", None):
+            yield partial(scorer, reference.eval())
+        else:
+            yield partial(scorer, reference.to(self._args.device).eval())
+            if not is_ours:
+                reference.to(home)
+
+
+class RoundReferences(ReferenceLogprobs):
+    """Which frozen models `MartingaleTrainer` needs, for which rows, and their place in a checkpoint."""
+
+    def __init__(
+        self,
         model: str | Model,
         args: MartingaleConfig,
         adapter: PeftConfig | None,
@@ -63,8 +127,7 @@ class ReferenceLogprobs:
         ref_model: str | Model | None,
         quantization: BitsAndBytesConfig | None,
     ) -> None:
-        self._args, self._ref_model, self._quantization = args, ref_model, quantization
-        self._logps: dict[str, NDArray[np.float32]] = {}
+        super().__init__(args, ref_model, quantization)
         self._requests: list[tuple[Schedule, int | None]] = []
         self._uncovered: set[PreparedDataset] = set()
         # By the name's last part, so that a run may move. A fully trained model is in its checkpoint.
@@ -131,11 +194,9 @@ class ReferenceLogprobs:
                         "computed. Give them to the trainer as eval_dataset from the start."
                     )
                     continue
-                self._store(
-                    source,
-                    schedule.micro_batches(steps),
-                    self._scorer_for(source, model, scorer, accelerator),
-                )
+                passes = [batch.rows for batch in schedule.micro_batches(steps)]
+                is_shown = self._args.should_log and not self._args.disable_tqdm
+                self.score(source, passes, model, scorer, accelerator, is_shown)
                 if source == "ref_model":  # A patched model refers to itself, so only a collection frees it.
                     clear_device_cache(garbage_collection=True)
 
@@ -148,7 +209,7 @@ class ReferenceLogprobs:
         def logps_of(source: Source | None) -> list[Tensor] | None:
             if source is None or not self.cover(batch.data):
                 return None
-            return [torch.tensor(self._logps[_key(source, row)]) for row in batch.rows]
+            return [self.of(source, row) for row in batch.rows]
 
         return logps_of(self._old), logps_of(self._reference)
 
@@ -171,46 +232,3 @@ class ReferenceLogprobs:
     def _has(self, source: Source, schedule: Schedule, steps: int | None) -> bool:
         rows = schedule.data.rows
         return all(_key(source, rows[i]) in self._logps for step in schedule.steps[:steps] for i in step)
-
-    def _store(
-        self, source: Source, batches: list[MicroBatch], scoring: AbstractContextManager[_Scorer]
-    ) -> None:
-        quiet = self._args.disable_tqdm or not self._args.should_log
-        with torch.no_grad(), scoring as score:
-            found = [
-                (_key(source, row), logps.cpu().numpy())
-                for batch in tqdm(batches, desc="Reference log-probs", disable=quiet)
-                for row, logps in zip(batch.rows, score(batch.rows), strict=True)
-                if batch.weight
-            ]
-        # Every rank keeps every row: the next epoch deals them anew.
-        self._logps = dict(gather_object(found)) | self._logps
-
-    @contextmanager
-    def _scorer_for(
-        self, source: Source, model: nn.Module, scorer: TokenScorer, accelerator: Accelerator
-    ) -> Iterator[_Scorer]:
-        if source == "ref_model":
-            with accelerator.autocast(), self._ref_model_scorer(accelerator) as score:
-                yield score
-            return
-        bare = accelerator.unwrap_model(model)
-        with evaluating(model), adapter_off(bare) if source == "adapter_off" else nullcontext():
-            yield partial(scorer, model)
-
-    @contextmanager
-    def _ref_model_scorer(self, accelerator: Accelerator) -> Iterator[_Scorer]:
-        """A model given by name is loaded for this pass only. An object goes back where it was."""
-        reference: Model = self._ref_model
-        if is_ours := isinstance(reference, str):
-            reference = load_model(reference, self._args, self._quantization, frozen=True)
-        scorer, home = TokenScorer(reference, self._args), reference.device
-        if sharding.shards_weights(self._args):
-            with sharding.sharded_like_the_policy(reference, accelerator) as sharded:
-                yield partial(scorer, sharded)
-        elif getattr(reference, "hf_device_map", None):
-            yield partial(scorer, reference.eval())
-        else:
-            yield partial(scorer, reference.to(self._args.device).eval())
-            if not is_ours:
-                reference.to(home)

@@ -10,7 +10,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
-from martingale_trl.training.config import MartingaleConfig, loss_settings
+from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings
 from martingale_trl.training.models import Model, vocab_size
 from martingale_trl.training.sharding import shards_weights
 
@@ -23,7 +23,7 @@ def refuse_unworkable(
     adapter: PeftConfig | None,
     quantization: BitsAndBytesConfig | None,
     ref_model: str | Model | None,
-    args: MartingaleConfig,
+    args: PolicyConfig,
 ) -> None:
     require_extras(args, quantizes=isinstance(quantization, BitsAndBytesConfig))
     _check_quantization(model, adapter, quantization, args)
@@ -31,13 +31,13 @@ def refuse_unworkable(
     _check_output_dir(model, adapter, Path(args.output_dir))
     if args.push_to_hub:
         refuse_to_upload_rows(Path(args.output_dir))
-    if ref_model is not None:
+    if ref_model is not None and isinstance(args, MartingaleConfig):
         _check_reference(model, ref_model, args)
     if missing := sorted(set(args.report_to) - set(get_available_reporting_integrations())):
         raise MartingaleError(f"report_to names {', '.join(missing)}. Install that, or check the spelling.")
 
 
-def require_extras(args: MartingaleConfig, *, quantizes: bool) -> None:
+def require_extras(args: PolicyConfig, *, quantizes: bool) -> None:
     if quantizes:
         require_extra("quantization", needed_by="loading in 4 or 8 bits")
     if _BITSANDBYTES_OPTIMIZER.search(args.optim):
@@ -68,7 +68,7 @@ def _check_quantization(
     model: str | Model,
     adapter: PeftConfig | None,
     quantization: BitsAndBytesConfig | None,
-    args: MartingaleConfig,
+    args: PolicyConfig,
 ) -> None:
     quantized = (
         quantization is not None

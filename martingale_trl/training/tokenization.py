@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from martingale_trl.data.records import Record
 from martingale_trl.data.thinking import KNOWN_MARKS
 from martingale_trl.errors import MartingaleError
-from martingale_trl.training.config import MartingaleConfig, loss_settings
+from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings
 
 UNLIKE_TEMPLATE = "thinking that the prompt rules out"
 
@@ -57,17 +57,18 @@ def sampled_mask(record: Record) -> NDArray[np.bool_]:
 
 
 class RecordTokenizer:
-    """`vocab_size` is the model's, where it is known. `scores_all` scores all that were sampled."""
+    """`vocab_size` is the model's, where it is known."""
 
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        args: MartingaleConfig,
+        args: PolicyConfig,
         vocab_size: int | None = None,
-        scores_all: bool = False,
     ) -> None:
         self._tokenizer, self._args, self._vocab_size = tokenizer, args, vocab_size
-        self._scores_all = scores_all or (loss_settings(args).beta > 0 and args.kl_scope == "completion")
+        self._scores_all = not isinstance(args, MartingaleConfig) or (
+            loss_settings(args).beta > 0 and args.kl_scope == "completion"
+        )
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._is_content = cache(lambda i: i not in special and bool(tokenizer.decode([i]).strip()))
         self._not_content = re.compile("|".join([*map(re.escape, special.values()), r"\s"]))

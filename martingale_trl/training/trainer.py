@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import TrainOutput
-from trl.trainer import disable_dropout_in_model
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training import checkpoints, models, refusals, sharding
 from martingale_trl.training._private import BaseTrainer
-from martingale_trl.training.config import MartingaleConfig, loss_settings
+from martingale_trl.training.config import PolicyConfig
 from martingale_trl.training.logs import RunningMeans
 
 
@@ -26,7 +25,7 @@ class PolicyTrainer(BaseTrainer):
     def __init__(
         self,
         model: str | models.Model,
-        args: MartingaleConfig,
+        args: PolicyConfig,
         tokenizer: PreTrainedTokenizerBase,
         adapter: PeftConfig | None,
         peft_config: PeftConfig | None,
@@ -72,8 +71,6 @@ class PolicyTrainer(BaseTrainer):
         models.keep_four_bit_differentiable(self.model)
         if args.should_log:
             models.warn_of_unmatched_targets(self.model)
-        if loss_settings(args).disable_dropout:
-            disable_dropout_in_model(self.model)
         self._train_means = RunningMeans()
         self._unlogged: dict[str, float] = {}
 
@@ -157,5 +154,3 @@ class PolicyTrainer(BaseTrainer):
         """A finite loss can still have a broken gradient, and its checkpoint would displace a good one."""
         if not sharding.weights_are_finite(self.model, self.accelerator):
             raise checkpoints.divergence_error("a weight is not finite", self.state.global_step, self.args)
-
-    # Data sets

@@ -57,7 +57,7 @@ def online_trainer(folder, questions=QUESTIONS, model=None, **settings):
 
 
 def watch_sampling(trainer):
-    """A list that fills with each sampling pass's records."""
+    """A list that fills with each generation batch's records."""
     passes, run = [], trainer._rollout.run
-    trainer._rollout.run = lambda *args: passes.append(run(*args)) or passes[-1]
+    trainer._rollout.run = lambda *args, **how: passes.append(run(*args, **how)) or passes[-1]
     return passes

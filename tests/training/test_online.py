@@ -18,7 +18,7 @@ from martingale_trl.objectives.brier_loss import brier_loss
 from martingale_trl.objectives.exact_loss import exact_loss
 from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.objectives.slots import SlotObjective
-from martingale_trl.training.online_config import sampler_settings
+from martingale_trl.training.online_config import sampler_backend
 from tests.backends.fake_server import Reply, completion
 from tests.runs.offline_wandb import history, offline_wandb
 from tests.tiny import tiny_tokenizer
@@ -73,7 +73,7 @@ def test_a_spliced_turn_is_the_hidden_one_after_a_first_estimate(tmp_path):
     trainer.train()
     priors = set()
     for record in passes[0]:
-        first, rest = record.metadata["spliced"]["completion"].split("\n", 1)
+        first, rest = record.training.spliced.completion.split("\n", 1)
         assert rest == record.completion
         priors.add(re.fullmatch(r"First estimate: P\((?:yes|no)\) = (0\.\d\d?)", first)[1])
     assert len(priors) > 7
@@ -104,7 +104,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
         for name in ("killed", "whole")
     )
     assert largest_gap(killed, whole) == 0
-    # A checkpoint waits for the end of its sampling pass, and holds no text.
+    # A checkpoint waits for the end of its generation batch, and holds no text.
     saved = sorted(int(path.name.partition("-")[2]) for path in (tmp_path / "whole").glob("checkpoint-*"))
     assert saved == [4, 6, 10, 12]
     assert "Day" not in (tmp_path / "whole/checkpoint-4/online_state.json").read_text()
@@ -175,7 +175,7 @@ def test_a_vllm_server_with_raw_log_probs_is_refused(tmp_path, server):
 
 
 def test_a_colocated_vllm_leaves_memory_for_the_trainer(tmp_path):
-    settings = sampler_settings(OnlineMartingaleConfig(str(tmp_path), use_vllm=True), None)
+    settings = sampler_backend(OnlineMartingaleConfig(str(tmp_path), use_vllm=True), None)
     assert (settings["backend"], settings["backend_options"]["gpu_memory_utilization"]) == ("vllm", 0.3)
 
 

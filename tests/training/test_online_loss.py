@@ -22,11 +22,11 @@ class NaiveTurn:
     """One token is one character here, so a turn's parts are found in its text."""
 
     def __init__(self, model, record, spliced=False):
-        turn = record.metadata["spliced"] if spliced else {name: getattr(record, name) for name in FIELDS}
-        ids = turn["completion_ids"]
+        turn = record.training.spliced if spliced else record
+        ids = turn.completion_ids
         logits = model(torch.tensor([record.prompt_ids + ids])).logits[0, len(record.prompt_ids) - 1 : -1]
         self.logps = (logits / TEMPERATURE).log_softmax(-1)[range(len(ids)), ids]
-        self.sampled = torch.tensor(turn["sampled_mask"], dtype=torch.bool)
+        self.sampled = torch.tensor(turn.sampled_mask, dtype=torch.bool)
         label = tiny_tokenizer().encode(") = 0.")
         slots = [i for i in range(len(ids)) if ids[max(i - len(label), 0) : i] == label]
         self.slots = (logits[slots][:, DIGITS] / TEMPERATURE).log_softmax(-1)
@@ -35,9 +35,6 @@ class NaiveTurn:
             self.reasoning[slot : slot + 2] = False
         if not spliced:
             self.importance = (self.logps.detach() - torch.tensor(record.logprobs)).exp().clamp(max=CAP)
-
-
-FIELDS = ("completion_ids", "sampled_mask")
 
 
 def twohot_loss(slot, first_digit_target):
@@ -60,7 +57,7 @@ def naive_question_loss(model, records, weights, beta, critic, advantage):
     for record in records:
         turn = NaiveTurn(model, record)
         first = NaiveTurn(model, record, spliced=True) if record.branch == "hidden" else turn
-        after_prior, after_posterior = record.metadata["later_digits"]
+        after_prior, after_posterior = record.training.later_digits
         mu = first.slots[0].exp() @ TENTHS + after_prior
         q = turn.slots[-1].exp() @ TENTHS + after_posterior
         reasoning = (turn.importance * turn.logps)[turn.reasoning].sum()
@@ -102,16 +99,14 @@ def test_every_step_matches_the_naive_loss(tmp_path, model_type):
         per_device_train_batch_size=1, gradient_accumulation_steps=2, steps_per_generation=4,
         window_questions=4, temperature=TEMPERATURE, importance_sampling_cap=CAP, learning_rate=0.3,
     )  # fmt: skip
-    passes, steps, batch = watch_sampling(trainer), defaultdict(list), trainer._buffer.batch
+    passes, steps, compute_loss = watch_sampling(trainer), defaultdict(list), trainer.compute_loss
 
-    def watched(*args):
-        found = batch(*args)
-        steps[trainer.state.global_step] += [
-            question.rollouts[0].row.record.question_id for question in found.rows
-        ]
-        return found
+    def watched(model, inputs, **how):
+        asked = [question.rollouts[0].row.record.question_id for question in inputs["batch"].rows]
+        steps[trainer.state.global_step] += asked
+        return compute_loss(model, inputs, **how)
 
-    trainer._buffer.batch = watched
+    trainer.compute_loss = watched
     trainer.train()
 
     assert sorted(chain(*steps.values())) == [question["id"] for question in QUESTIONS[:8]]
