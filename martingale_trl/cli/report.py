@@ -8,13 +8,14 @@ from pathlib import Path
 from martingale_trl.cli.belief_flags import add_belief_flags, sources_from
 from martingale_trl.cli.output import show
 from martingale_trl.errors import MartingaleError
-from martingale_trl.reporting.report import write_report
+from martingale_trl.reporting.pages import PAGE
+from martingale_trl.reporting.report import contents_of
 from martingale_trl.runs.storage.folder import RECORDS, RunFolder
 
 # By the command in a folder's manifest: a function from the `RunFolder` and an output folder to a `Report`.
 _PAGES = {
     "demo": "martingale_trl.experiments.demo:write_demo_report",
-    "run": "martingale_trl.runs.run_report:write_run_report",
+    "run": "martingale_trl.runs.publishing.run_report:write_run_report",
     "sweep": "martingale_trl.runs.sweep:write_sweep_report",
     "distill": "martingale_trl.experiments.plant.report:write_distill_report",
     "simulate": "martingale_trl.experiments.simulate.stages:write_study_report",
@@ -51,7 +52,8 @@ def run(args: Namespace) -> None:
     command = None if args.others else folder.command
     if command is None:
         sources = sources_from(args, [args.source, *(args.others or ())])
-        report = write_report(args.output_dir, sources, by=args.by or (), side_by_side=args.side_by_side)
+        contents = contents_of(sources, by=args.by or (), side_by_side=args.side_by_side)
+        report = contents.write(args.output_dir / PAGE)
     elif command not in _PAGES:
         raise MartingaleError(f"`martingale {command}` has no page. Name one or more files of beliefs.")
     elif args.by:

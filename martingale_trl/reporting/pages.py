@@ -1,18 +1,18 @@
-"""Write one HTML page that needs no other file, and its pictures as PNGs beside it."""
+"""A page is a header and a list of sections. It is one HTML file that needs no other."""
 
+import glob
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.reporting.plots import DPI, save_figure
-from martingale_trl.reporting.rows import Values
+from martingale_trl.reporting.plots import figure_bytes
+from martingale_trl.reporting.rows import Rows, Values
 from martingale_trl.reporting.tables import data_frame
 
 if TYPE_CHECKING:
@@ -20,6 +20,66 @@ if TYPE_CHECKING:
 
 PAGE = "report.html"
 FIGURE_FORMATS = ("pdf", "svg", "png")
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    subject: str
+    verdict: str
+    explanation: str
+    warnings: Sequence[str] = ()
+    headline: str = ""
+    """By default, "Verdict: " and the verdict."""
+    tone: str = ""
+    """A comparison's verdict, or `partial`. It sets the colour."""
+    tiles: Sequence[tuple[str, str, str]] = ()
+    """Each main figure's label, value and note."""
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    rows: Rows
+    is_prose: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    name: str
+    figure: Figure | None
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    speaker: str
+    pieces: Sequence[tuple[str, bool]]
+    """Each stretch of the text, with whether it is shaded."""
+    is_cut_off: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    title: str
+    notes: Sequence[str]
+    turns: Sequence[Turn]
+
+
+@dataclass(frozen=True, slots=True)
+class Transcripts:
+    each: Sequence[Transcript]
+    """Side by side."""
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """Empty blocks are left out, and so is a section that has no others."""
+
+    title: str
+    blocks: Sequence["Block"]
+    note: str = ""
+    fold: Literal["open", "closed"] | None = None
+
+
+Block = str | Table | Picture | Transcripts | Section
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -38,10 +98,12 @@ class Report:
         """Write each figure beside the page, as `pdf`, `svg` or `png`."""
         if file_format not in FIGURE_FORMATS:
             raise MartingaleError(f"{file_format!r} is no figure format. Use {', '.join(FIGURE_FORMATS)}.")
-        paths = [_picture_path(self.page, name, file_format) for name in self.figures]
-        for figure, path in zip(self.figures.values(), paths, strict=True):
-            save_figure(figure, path)
-        return paths
+        files = {
+            _picture_path(self.page, name, file_format): figure_bytes(figure, file_format)
+            for name, figure in self.figures.items()
+        }
+        _write_files(files)
+        return list(files)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """The page's main table, at full precision."""
@@ -55,23 +117,10 @@ class Report:
         return f"{self.table}\n\nReport: {self.page}".lstrip("\n")
 
 
-def write_page(
-    folder: Path,
-    template: str | Path,
-    figures: Mapping[str, Figure | None],
-    *,
-    verdict: str,
-    explanation: str,
-    page_name: str | None = None,
-    **values: Any,
-) -> Report:
-    """Fill `template`, which extends `base.html`, into `folder/report.html`. `values` may hold `warnings`.
-
-    With a `page_name`, that file is written instead, and no pictures beside it.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    drawn = {name: figure for name, figure in figures.items() if figure is not None}
-    pictures = {name: _png(figure) for name, figure in drawn.items()}
+def write_page(page: Path, header: Header, sections: Sequence[Block], *, with_pngs: bool = True) -> Report:
+    """`with_pngs` also writes each picture beside the page."""
+    figures = dict(_figures(sections))
+    pngs = {name: figure_bytes(figure, "png") for name, figure in figures.items()}
     # Autoescaping is what keeps model text from becoming markup.
     templates = Environment(
         loader=PackageLoader("martingale_trl.reporting"),
@@ -80,33 +129,57 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    if isinstance(template, Path):  # An experiment's, which lies beside its code.
-        layout = templates.from_string(template.read_text(encoding="utf-8"))
-    else:
-        layout = templates.get_template(template)
-    html = layout.render(
-        {"warnings": ()} | values,
-        verdict=verdict,
-        explanation=explanation,
-        wide={name for name, figure in drawn.items() if len(figure.axes) > 1},
-        pictures={name: b64encode(png).decode() for name, png in pictures.items()},
+    html = templates.get_template("page.html").render(
+        header=header,
+        sections=sections,
+        pictures={name: b64encode(png).decode() for name, png in pngs.items()},
+        has_content=_has_content,
+        kind=lambda block: type(block).__name__,
     )
-    page = folder / (page_name or PAGE)
-    page.write_text(html, encoding="utf-8", errors="backslashreplace")  # model text can hold half a surrogate
-    paths = {} if page_name else {name: _picture_path(page, name, "png") for name in figures}
-    for name, path in paths.items():
-        if name in pictures:
-            path.write_bytes(pictures[name])
-        else:  # An earlier report's picture would pass for this one's.
-            path.unlink(missing_ok=True)
-    saved = tuple(path for name, path in paths.items() if name in pictures)
-    return Report(page, saved, verdict, explanation, drawn)
+    beside = {_picture_path(page, name, "png"): png for name, png in pngs.items() if with_pngs}
+    outdated = _pictures_of(page) - beside.keys()  # They would pass for this report's.
+    _write_files(beside | {page: html.encode(errors="backslashreplace")})  # Text can hold half a surrogate.
+    for path in outdated:
+        path.unlink()
+    return Report(page, tuple(beside), header.verdict, header.explanation, figures)
 
 
-def _png(figure: Figure) -> bytes:
-    figure.savefig(buffer := BytesIO(), format="png", dpi=DPI)
-    return buffer.getvalue()
+def _has_content(block: Block) -> bool:
+    match block:
+        case Section():
+            return any(map(_has_content, block.blocks))
+        case Table():
+            return len(block.rows) > 1
+        case Picture():
+            return block.figure is not None
+        case Transcripts():
+            return bool(block.each)
+    return bool(block)
+
+
+def _figures(blocks: Sequence[Block]) -> Iterator[tuple[str, Figure]]:
+    for block in blocks:
+        if isinstance(block, Section):
+            yield from _figures(block.blocks)
+        elif isinstance(block, Picture) and block.figure is not None:
+            yield block.name, block.figure
 
 
 def _picture_path(page: Path, name: str, file_format: str) -> Path:
     return page.with_name(f"{page.stem}_{name}.{file_format}")
+
+
+def _pictures_of(page: Path) -> set[Path]:
+    """The files beside a page that are copies of its own pictures."""
+    if not page.is_file():
+        return set()
+    html, named_like_it = page.read_bytes(), page.parent.glob(f"{glob.escape(page.stem)}_*.png")
+    return {
+        path for path in named_like_it if path.is_file() and b',%s"' % b64encode(path.read_bytes()) in html
+    }
+
+
+def _write_files(files: Mapping[Path, bytes]) -> None:
+    for path, contents in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents)

@@ -1,159 +1,209 @@
-"""The page for one run, for two compared, or for several side by side."""
+"""`report`: the page for one run, for two compared, or for several side by side."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from martingale_trl.reporting import belief_plots, rows
-from martingale_trl.reporting.pages import Report, write_page
-from martingale_trl.reporting.sources import BeliefSource, SideBySide
+from martingale_trl.errors import MartingaleError
+from martingale_trl.reporting import plots, rows, traces
+from martingale_trl.reporting.pages import PAGE, Block, Header, Picture, Report, Section, Table, write_page
+from martingale_trl.reporting.sources import BeliefSource, Run, SideBySide, column_names
 from martingale_trl.reporting.tables import CORRECTED_NOTE, align, comparison_table, score_table
-from martingale_trl.reporting.traces import shown_traces
-from martingale_trl.reporting.training_curves import Curves, training_figure
 from martingale_trl.stats.belief_table import BeliefTable
 from martingale_trl.stats.compare import compare_beliefs, on_shared_questions
-from martingale_trl.stats.findings import describe_score, interval_of
+from martingale_trl.stats.findings import describe_score
 from martingale_trl.stats.guardrails import GuardrailAlarm
 from martingale_trl.stats.score import Score, score_beliefs
 from martingale_trl.stats.verdict import remaining_biases
 
 _MOST_PANELS = 12
-# What the page may hold, whichever of its three kinds it is.
-_PICTURES = ("forest", "anchoring", "updates", "binned_updates", "calibration", "brier_change")
-_PARTS = ("tone", "summary", "change_rows", "group_rows", "score_rows", "power")
 
 
-def write_report(
-    folder: Path,
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """What a page says of some runs. A command may add its own sections between the two parts."""
+
+    header: Header
+    summary: Sequence[Block]
+    details: Sequence[Block]
+    table: str
+    values: rows.Values
+
+    def write(self, page: Path, *, with_pngs: bool = True) -> Report:
+        written = write_page(page, self.header, [*self.summary, *self.details], with_pngs=with_pngs)
+        return replace(written, table=self.table, values=self.values)
+
+
+def report(
+    *runs: Run,
+    path: str | os.PathLike[str] = PAGE,
+    by: str | Sequence[str] = (),
+    side_by_side: bool = False,
+) -> Report:
+    """Write one self-contained HTML page. The result prints as the page's main table.
+
+    Args:
+        runs: One; two, which are compared as before and after; or more, for one table and a forest plot.
+        by: One or more columns, for results by group.
+        side_by_side: Show two runs as several are shown, without comparing them.
+    """
+    if not runs:
+        raise MartingaleError("There is nothing to report. Pass a measurement, or a file of beliefs.")
+    if (page := Path(path).expanduser()).is_dir():
+        raise MartingaleError(f"{path} is a folder. Name the page itself, such as {Path(path, PAGE)}.")
+    sources = [BeliefSource.of(run, f"run {number}") for number, run in enumerate(runs, start=1)]
+    names = [source.name for source in sources]
+    # A model keeps its name through training.
+    sources = [
+        replace(source, name=f"{source.name} ({number})") if names.count(source.name) > 1 else source
+        for number, source in enumerate(sources, start=1)
+    ]
+    return contents_of(sources, by=column_names(by), side_by_side=side_by_side).write(page, with_pngs=False)
+
+
+def contents_of(
     sources: Sequence[BeliefSource],
     *,
     by: Sequence[str] = (),
     side_by_side: bool = False,
     alarms: Sequence[GuardrailAlarm] = (),
-    curves: Curves | None = None,
-    figures: Mapping[str, Figure | None] | None = None,
-    template: str = "report.html",
-    warnings: Sequence[str] = (),
-    **values: Any,
-) -> Report:
-    """Two sources are compared as before and after, unless `side_by_side`.
-
-    A `template` that extends report.html can show further `figures` and `values`. Values also replace the
-    page's own, such as `subject`, `verdict` and `explanation`. `alarms` enter the verdict of a comparison.
-    """
-    content: dict[str, Any] = dict.fromkeys(_PARTS)
+) -> Contents:
+    """Two sources are compared as before and after, unless `side_by_side`. `alarms` enter that verdict."""
     if len(sources) == 2 and not side_by_side:
-        content |= _comparison(sources, by, alarms)
-    elif len(sources) == 1 and not by:
-        content |= _one_run(sources[0])
-    else:
-        content |= _several(sources, by)
-    pictures = dict.fromkeys(_PICTURES) | content.pop("figures") | {"training": training_figure(curves or {})}
-    results = {name: content.pop(name) for name in ("table", "values")}
-    content["warnings"] = (*warnings, *content["warnings"])
-    content.setdefault("subject", " and ".join(source.name for source in sources))
-    report = write_page(folder, template, pictures | dict(figures or {}), **content | values)
-    return replace(report, **results)
+        return _comparison(sources, by, alarms)
+    return _one_run(sources[0]) if len(sources) == 1 and not by else _several(sources, by)
 
 
-def _one_run(source: BeliefSource) -> dict[str, Any]:
+def receipt_section(parts: Mapping[str, Mapping[str, Any]]) -> Section:
+    folds = [
+        Section(title, [Table(rows.flat_rows(part), is_prose=True)], fold="closed")
+        for title, part in parts.items()
+    ]
+    return Section("Receipt", folds, "The same as receipt.json.")
+
+
+def _one_run(source: BeliefSource) -> Contents:
     table = source.table()
     score = score_beliefs(table, strict=False)
-    verdict, explanation = describe_score(score)
-    scores = {"this run": score}
-    return {
-        "verdict": verdict,
-        "explanation": explanation,
-        "summary": _summary([score]),
-        "findings": {},
-        "power": rows.power_sentence(score),
-        "warnings": score.warnings,
-        "score_rows": rows.score_rows(scores),
-        "drop_rows": rows.drop_rows(scores),
-        "traces": {"": shown_traces(table, source.read())},
-        "figures": _figures({"": table}, {"": score})
-        | {"brier_change": belief_plots.brier_change_figure([table])},
-        "table": score_table({source.name: score}),
-        "values": rows.score_values(["run"], {(source.name,): score}),
-    }
+    finding, explanation = describe_score(score)
+    scores, runs = {source.name: score}, {"": (source, table)}
+    header = Header(
+        source.name, finding, explanation, score.warnings, finding.capitalize(), tiles=rows.tiles([score])
+    )
+    details = [
+        *_pictures({"": table}, {"": score}),
+        _brier_change([table]),
+        Section("All figures", [Table(rows.score_rows({"this run": score})), rows.power_sentence(score)]),
+        _drops(rows.drop_rows(scores)),
+        *traces.examples(runs),
+    ]
+    values = rows.score_values(["run"], {(source.name,): score})
+    return Contents(header, [], details, score_table(scores), values)
 
 
 def _comparison(
     sources: Sequence[BeliefSource], by: Sequence[str], alarms: Sequence[GuardrailAlarm]
-) -> dict[str, Any]:
-    shared = [source.table(by) for source in sources]
-    comparison = compare_beliefs(*shared, alarms=alarms)
-    shared = on_shared_questions(*shared)
-    scores = {"before": comparison.before, "after": comparison.after}
-    is_partial = comparison.verdict == "improved" and remaining_biases(comparison.after)
-    figures = _figures(dict(zip(scores, shared, strict=True)), scores)
-    figures["brier_change"] = belief_plots.brier_change_figure(shared)
-    figures["forest"] = belief_plots.change_forest_figure(comparison.groups)
-    return {
-        "subject": " → ".join(source.name for source in sources),
-        "verdict": comparison.verdict,
-        "explanation": rows.verdict_explanation(comparison),
-        "tone": "partial" if is_partial else comparison.verdict,
-        "summary": _summary(list(scores.values())),
-        "warnings": comparison.warnings,
-        "findings": {name.capitalize(): score.finding for name, score in scores.items()},
-        "change_rows": rows.change_rows(comparison),
-        "group_rows": comparison.groups and rows.bias_change_rows(" / ".join(by), comparison.groups),
-        "group_note": CORRECTED_NOTE,
-        "score_rows": rows.score_rows(scores),
-        "drop_rows": rows.drop_rows(scores),
-        "traces": {
-            name.capitalize(): shown_traces(table, source.read())
-            for name, table, source in zip(scores, shared, sources, strict=True)
-        },
-        "figures": figures,
-        "table": comparison_table(comparison),
-        "values": rows.change_values(comparison),
-    }
+) -> Contents:
+    wholes = [source.table(by) for source in sources]
+    comparison = compare_beliefs(*wholes, alarms=alarms)
+    scores = {"Before": comparison.before, "After": comparison.after}
+    tables = dict(zip(scores, on_shared_questions(*wholes), strict=True))
+    runs = {name: (source, tables[name]) for name, source in zip(scores, sources, strict=True)}
+    header = Header(
+        " → ".join(source.name for source in sources),
+        comparison.verdict,
+        rows.verdict_explanation(comparison),
+        comparison.warnings,
+        tone=comparison.verdict,
+        tiles=rows.tiles(list(scores.values())),
+    )
+    if comparison.verdict == "improved" and remaining_biases(comparison.after):
+        header = replace(header, headline="Verdict: improved, but still biased", tone="partial")
+    groups = [
+        Table(rows.bias_change_rows(" / ".join(by), comparison.groups)),
+        Picture("forest", plots.change_forest_figure(comparison.groups)),
+    ]
+    summary = [
+        Section("What changed", [*_findings(scores), Table(rows.change_rows(comparison))]),
+        Section("By group", groups, CORRECTED_NOTE),
+    ]
+    details = [
+        *_pictures(tables, scores),
+        _brier_change(list(tables.values())),
+        Section("All figures", [Table(rows.score_rows(scores))]),
+        _drops(rows.drop_rows(scores)),
+        *traces.examples(runs),
+    ]
+    return Contents(header, summary, details, comparison_table(comparison), rows.change_values(comparison))
 
 
-def _several(sources: Sequence[BeliefSource], by: Sequence[str]) -> dict[str, Any]:
+def _several(sources: Sequence[BeliefSource], by: Sequence[str]) -> Contents:
     several = SideBySide.of(sources, by)
     scores = {" / ".join(key): score for key, score in several.scores.items()}
-    tables = dict(zip(scores, several.tables.values(), strict=True)) if len(scores) <= _MOST_PANELS else {}
     table_rows = rows.group_rows(several.columns, several.scores)
-    # A trace is shown under its run, not under each of its groups.
-    wholes = zip(sources, several.wholes, strict=True) if len(sources) <= _MOST_PANELS else ()
-    return {
-        "verdict": f"{len(scores)} scores",
-        "explanation": "",
-        "warnings": [f"{name}: {warning}" for name, score in scores.items() for warning in score.warnings],
-        "findings": {name: scores[name].finding for name in tables},
-        "group_rows": table_rows,
-        "group_note": "Each row is of its own questions. To test a difference, compare two runs.",
-        "drop_rows": rows.group_drop_rows(several.columns, several.scores),
-        "traces": {source.name: shown_traces(table, source.read()) for source, table in wholes},
-        "figures": (_figures(tables, scores) if tables else {})
-        | {"forest": belief_plots.forest_figure(scores)},
-        "table": align(table_rows),
-        "values": rows.score_values(several.columns, several.scores),
-    }
+    count = f"{len(scores)} scores"
+    warnings = [f"{name}: {warning}" for name, score in scores.items() for warning in score.warnings]
+    header = Header(" and ".join(source.name for source in sources), count, "", warnings, headline=count)
+    summary = [
+        Section(
+            "Side by side",
+            [Table(table_rows), Picture("forest", plots.forest_figure(scores))],
+            "Each row is of its own questions. To test a difference, compare two runs.",
+        )
+    ]
+    details: list[Block] = []
+    if len(scores) <= _MOST_PANELS:
+        details += [
+            *_findings(scores),
+            *_pictures(dict(zip(scores, several.tables.values(), strict=True)), scores),
+        ]
+    details.append(_drops(rows.group_drop_rows(several.columns, several.scores)))
+    if len(sources) <= _MOST_PANELS:  # A trace is shown under its run, not under each of its groups.
+        details += traces.examples({run[0].name: run for run in zip(sources, several.wholes, strict=True)})
+    values = rows.score_values(several.columns, several.scores)
+    return Contents(header, summary, details, align(table_rows), values)
 
 
-def _figures(tables: Mapping[str, BeliefTable], scores: Mapping[str, Score]) -> dict[str, Figure | None]:
-    return {
-        "anchoring": belief_plots.anchoring_figure(tables, scores),
-        "updates": belief_plots.update_figure(tables, scores),
-        "binned_updates": belief_plots.binned_update_figure(scores),
-        "calibration": belief_plots.calibration_figure(tables),
-    }
+def _findings(scores: Mapping[str, Score]) -> list[str]:
+    return [f"{name}: {score.finding}" for name, score in scores.items()]
 
 
-def _summary(scores: Sequence[Score]) -> list[tuple[str, str, str]]:
-    """For the page's top: each main figure's label, its value in each run, and the last one's interval."""
-    tiles = []
-    for name in (*rows.BIASES, "brier_posterior", "token_limit_share"):
-        figures = [interval_of(score, name) for score in scores]
-        if any(value is not None for value, _, _ in figures):
-            (label, style), (_, low, high) = rows.FIGURES[name], figures[-1]
-            note = "" if low is None else f"{'after: ' * (len(scores) > 1)}{low:{style}} to {high:{style}}"
-            tiles.append((label, " → ".join(rows.number(value, style) for value, _, _ in figures), note))
-    return tiles
+def _pictures(tables: Mapping[str, BeliefTable], scores: Mapping[str, Score]) -> list[Section]:
+    return [
+        Section(
+            "Final belief against a forced first estimate",
+            [Picture("anchoring", plots.anchoring_figure(tables, scores))],
+            "The first estimate was drawn at random and written for the model, so it is no evidence. "
+            "A rational reasoner's line is flat. Black points are means, with 95% intervals.",
+        ),
+        Section(
+            "Prior against update",
+            [Picture("updates", plots.update_figure(tables, scores))],
+            "The line's slope is the Martingale Score. Above 0, beliefs harden in the direction they already "
+            "leaned; below 0, they move back to the middle. Noise in the prior also pulls the line down.",
+        ),
+        Section(
+            "Mean update at each prior",
+            [Picture("binned_updates", plots.binned_update_figure(scores))],
+            "A martingale is at 0 in every bin, so this shows curved bias that a slope misses. Bars are 95% "
+            "intervals; a hollow point has too few questions, or too little variation, for one.",
+        ),
+        Section(
+            "Calibration",
+            [Picture("calibration", plots.calibration_figure(tables))],
+            "Calibrated beliefs lie on the diagonal. Bars are 95% intervals.",
+        ),
+    ]
+
+
+def _brier_change(tables: Sequence[BeliefTable]) -> Section:
+    note = "Each question counts once, with the mean of its readable samples; the tables weigh each sample."
+    return Section(
+        "Change in Brier score", [Picture("brier_change", plots.brier_change_figure(tables))], note
+    )
+
+
+def _drops(drop_rows: rows.Rows) -> Section:
+    return Section("Dropped rows", [Table(drop_rows) if drop_rows[1:] else "No row was dropped."])

@@ -1,5 +1,6 @@
 """Scores and comparisons as rows: of text cells for people, and of plain values for CSV and pandas."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -73,7 +74,7 @@ FIGURES = {
     "dropped_share": ("Dropped share", _SHARE),
     "n_dropped": ("Dropped rows", _COUNT),
 }
-_HEADINGS = {
+HEADINGS = {
     "n_trajectories": "Rows",
     "n_dropped": "Dropped",
     "anchoring": "Anchoring",
@@ -92,7 +93,13 @@ _HEADINGS = {
     "brier_posterior": "Brier, post.",
     "auc_posterior_mean": "AUC, post.",
     "token_limit_share": "Token limit",
+    "dropped_share": "Dropped share",
 }
+BY_ROUND = (
+    "anchoring", "drift", "slope", "mean_abs_update", "zero_update_share", "prior_sd", "dropped_share",
+    "token_limit_share", "brier_posterior",
+)  # fmt: skip
+"""The figures that are followed through a run's rounds, and over a sweep's seeds."""
 # Guided figures tell these better, and the table is wide enough.
 _OF_THE_SLOPE_ALONE = (
     "p_value",
@@ -124,16 +131,31 @@ def score_rows(scores: Mapping[str, Score]) -> Rows:
     return rows
 
 
+def tiles(scores: Sequence[Score]) -> list[tuple[str, str, str]]:
+    """For a page's top: each main figure's label, its value in each run, and the last one's interval."""
+    shown = []
+    for name in (*BIASES, "brier_posterior", "token_limit_share"):
+        figures = [interval_of(score, name) for score in scores]
+        if any(value is not None for value, _, _ in figures):
+            (label, style), (_, low, high) = FIGURES[name], figures[-1]
+            note = "" if low is None else f"{low:{style}} to {high:{style}}"
+            values = " → ".join(number(value, style) for value, _, _ in figures)
+            shown.append((label, values, f"after: {note}" if note and len(scores) > 1 else note))
+    return shown
+
+
 def group_rows(columns: Sequence[str], scores: Mapping[Group, Score]) -> Rows:
     """A row for each score, since models and groups can be many. `columns` heads the parts of their keys."""
     is_guided = all(score.n_forced for score in scores.values())
     names = [
         name
-        for name in _HEADINGS
-        if _is_shown(name, list(scores.values())) and not (is_guided and name in _OF_THE_SLOPE_ALONE)
+        for name in HEADINGS
+        if name != "dropped_share"
+        and _is_shown(name, list(scores.values()))
+        and not (is_guided and name in _OF_THE_SLOPE_ALONE)
     ]
     widths = {name: 2 if name.endswith(BIASES) else 1 for name in names}
-    header = [heading for name in names for heading in (_HEADINGS[name], "95% interval")[: widths[name]]]
+    header = [heading for name in names for heading in (HEADINGS[name], "95% interval")[: widths[name]]]
     return [[*columns, *header, "Finding"]] + [
         [
             *key,
@@ -231,7 +253,7 @@ def transfer_rows(comparisons: Mapping[str, Comparison]) -> Rows:
         if comparison is None or (size := comparison.changes.get(f"abs_{figure}")) is None:
             return _ABSENT if comparison is None else comparison.verdict
         share = max(score.token_limit_share or 0 for score in (comparison.before, comparison.after))
-        verdict = comparison.verdict + f" ({share:.0%} hit the token limit)" * (share > 0)
+        verdict = f"{comparison.verdict} ({share:.0%} hit the token limit)" if share else comparison.verdict
         return f"{number(size.estimate, _SIGNED)} {interval(size.ci_low, size.ci_high)} {verdict}"
 
     groups = list(dict.fromkeys(group for each in comparisons.values() for group in each.groups))
@@ -306,9 +328,20 @@ def _changes(comparison: Comparison) -> Iterator[dict[str, Any]]:
                 }
 
 
+def flat_rows(values: Mapping[str, Any]) -> Rows:
+    """A row for each value that is set, named by its dotted path."""
+    return [["Item", "Value"]] + [
+        [name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
+        for name, value in _flat(values)
+        if value is not None
+    ]
+
+
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+        yield from (
+            _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(f"{prefix}{name}", value)]
+        )
 
 
 def _figure(score: Score, name: str) -> tuple[float | None, float | None, float | None]:

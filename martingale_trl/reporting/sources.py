@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from martingale_trl.data.file_format import BeliefFormat
-from martingale_trl.data.record_files import iter_records
+from martingale_trl.data.record_files import iter_records, records_from_rows
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
+from martingale_trl.reporting.measurement import Measurement
 from martingale_trl.reporting.rows import ALL
 from martingale_trl.stats.belief_table import BeliefTable, Group
 from martingale_trl.stats.score import Score, score_several
+
+Run = Measurement | str | os.PathLike[str] | Iterable[Any]
+"""A measurement, the path of a file of beliefs, or its rows: records, dicts, a Dataset or a DataFrame."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,22 @@ class BeliefSource:
     name: str
     read: Callable[[], Iterable[Record]]
     """It may be called twice, so that a large file's traces need never be in memory."""
+
+    @classmethod
+    def of(cls, run: Run, name: str) -> Self:
+        """`name` is for rows, which have none of their own."""
+        if isinstance(run, Measurement):
+            return cls.of_records(run.records, run.name)
+        if isinstance(run, str | os.PathLike):
+            return cls.of_file(run)
+        if not isinstance(run, Iterable):
+            raise MartingaleError(
+                f"{name} is a {type(run).__name__}. Pass a measurement, a path or rows of beliefs."
+            )
+        given: Any = run if hasattr(run, "__len__") else list(run)
+        if isinstance(given, Sequence) and all(isinstance(each, Record) for each in given):
+            return cls.of_records(given, name)
+        return cls.of_records(records_from_rows(given, name), name)
 
     @classmethod
     def of_records(cls, records: Sequence[Record], name: str) -> Self:
@@ -64,11 +84,15 @@ class SideBySide:
                     f"{source.name} has a group called {ALL!r}, as the total is. Rename it."
                 )
             groups[(ALL,) * len(by)] = whole
-            tables |= {(source.name,) * is_named + group: table for group, table in groups.items()}
-        columns = ["run"] * is_named + ["by.run" if name == "run" and is_named else name for name in by]
+            tables |= {(source.name, *key) if is_named else key: table for key, table in groups.items()}
+        columns = ["run", *("by.run" if name == "run" else name for name in by)] if is_named else by
         return cls(columns, score_several(tables, clustered=clustered), tables, wholes)
 
 
 def check_distinct(names: Sequence[str]) -> None:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise MartingaleError(f"{repeated[0]!r} is given twice. Give each run once, under a name of its own.")
+
+
+def column_names(by: str | Sequence[str]) -> Sequence[str]:
+    return [by] if isinstance(by, str) else by or ()

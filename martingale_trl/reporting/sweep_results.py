@@ -1,19 +1,16 @@
-"""A sweep's results as tables, and its arms' learning curves laid over each other."""
+"""A sweep's results, as tables and as a page."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
-
-from martingale_trl.reporting.plots import COLOURS, REFERENCE_LINE, colour_of, panels
-from martingale_trl.reporting.rows import BIASES, FIGURES, Rows, interval
+from martingale_trl.reporting.pages import PAGE, Header, Picture, Report, Section, Table, write_page
+from martingale_trl.reporting.report import receipt_section
+from martingale_trl.reporting.rows import Rows, interval
 from martingale_trl.reporting.tables import align
+from martingale_trl.reporting.training_curves import Curve, learning_curves_figure
 from martingale_trl.stats.regression import ROUND_OFF
 from martingale_trl.stats.seeds import ArmSummary, OverSeeds, PairedChange, SweepSummary
 
@@ -30,16 +27,33 @@ LABELS = {
 _MEANS = [name for name in LABELS if name != "abs_slope"]
 _CHANGES = ["slope", "abs_slope", "mean_abs_update", "brier_posterior"]
 _LONGEST_FAILURE = 160
-_ONE_SEED = "* One seed: the interval covers the choice of questions, but not the luck of training."
+_ONE_SEED = "* One seed: the interval covers the choice of questions, but not the randomness of training."
 
-Curve = Sequence[Mapping[str, Any]]
-"""One run's `Score.to_dict()` on the validation questions: of the start, then after each round.
 
-A round's also has its `changes` from the start, as a comparison gives them.
-"""
-
-_DRAWN = ("anchoring", "drift", *_MEANS)
-_DASHES = ("solid", "dashed", "dotted")
+def write_sweep_page(
+    folder: Path,
+    summary: SweepSummary,
+    curves: Mapping[str, Sequence[Curve]],
+    receipts: Mapping[str, Mapping[str, Any]],
+) -> Report:
+    """`curves` holds one for each finished seed of each arm, and `receipts` the parts of receipt.json."""
+    finished = sum(len(arm.verdicts) for arm in summary.arms.values())
+    verdict = (
+        f"{finished} of {finished + sum(len(arm.failures) for arm in summary.arms.values())} runs finished"
+    )
+    explanation = "The tables are of each run's chosen round, on the test questions."
+    header = Header(", ".join(summary.arms), verdict, explanation, summary.warnings, f"Sweep: {verdict}")
+    sections = [
+        *(Section(title, [Table(rows)]) for title, rows in sweep_sections(summary).items()),
+        *sweep_notes(replace(summary, warnings=())),
+    ]
+    learning = Section(
+        "Learning curves",
+        [Picture("rounds", learning_curves_figure(curves))],
+        "On the validation questions. A thin line is one seed, and a thick one an arm's mean. Round 0 is the "
+        "start. A bar is the paired 95% interval of one seed's change from the start.",
+    )
+    return write_page(folder / PAGE, header, [*sections, learning, receipt_section(receipts)])
 
 
 def sweep_table(summary: SweepSummary) -> str:
@@ -129,61 +143,3 @@ def _own_count(own: int, of_row: int) -> str:
 def _verdicts(arm: ArmSummary) -> str:
     counts = Counter(arm.verdicts.values()) + Counter({"failed": len(arm.failures)})
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-
-
-def learning_curves_figure(arms: Mapping[str, Sequence[Curve]]) -> Figure | None:
-    """A panel for each figure, a thin line for each seed, and a thick one for an arm's mean.
-
-    `arms` holds a curve for each seed, as far as the seed got. None if there is nothing to draw.
-    """
-    points = [point for curves in arms.values() for curve in curves for point in curve]
-    drawn = [name for name in _DRAWN if any(point.get(name) is not None for point in points)]
-    if not drawn:
-        return None
-    styles: list[dict[str, Any]] = [
-        {"color": colour_of(index), "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)]}
-        for index in range(len(arms))
-    ]
-    figure, grid = panels(len(drawn), columns=3, shared=False, height=3.0)
-    for axes, name in zip(grid, drawn, strict=True):
-        if name in BIASES:
-            axes.axhline(0, **REFERENCE_LINE)
-        for curves, style in zip(arms.values(), styles, strict=True):
-            _draw_arm(axes, [curve for curve in curves if curve], name, style)
-        axes.set_title(LABELS.get(name) or FIGURES[name][0], fontsize=10)
-        axes.set_xlabel("Round", fontsize=9)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.tick_params(labelsize=8)
-    if len(arms) == 1:
-        return figure
-    names = [name if any(len(c) > 1 for c in curves) else f"{name} (failed)" for name, curves in arms.items()]
-    legend = figure.legend(
-        [Line2D([], [], linewidth=2, **style) for style in styles],
-        names,
-        loc="outside lower center",
-        ncols=min(len(arms), 4),
-        frameon=False,
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    return figure
-
-
-def _draw_arm(axes: Axes, seeds: Sequence[Curve], name: str, style: Mapping[str, Any]) -> None:
-    if not seeds:
-        return
-    values = [np.array([point.get(name) for point in curve], dtype=np.float64) for curve in seeds]
-    for curve, seed in zip(seeds, values, strict=True):
-        axes.plot(seed, linewidth=0.7, alpha=0.4, **style)
-        changes = [point.get("changes", {}).get(name, {}) for point in curve]
-        low, high = np.array(
-            [[each.get("ci_low"), each.get("ci_high")] for each in changes], dtype=np.float64
-        ).T
-        axes.vlines(range(len(curve)), seed[0] + low, seed[0] + high, color=style["color"], alpha=0.5)
-    if len(seeds) == 1:
-        axes.plot(
-            [0, len(values[0]) - 1], [values[0][0]] * 2, color=style["color"], linewidth=1, linestyle=":"
-        )
-    # The mean stops with the shortest run. Past it, a seed's absence would look like learning.
-    shortest = min(map(len, values))
-    axes.plot(np.mean([seed[:shortest] for seed in values], axis=0), linewidth=2, marker=".", **style)

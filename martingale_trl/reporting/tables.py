@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from html import escape
 from io import StringIO
 from typing import TYPE_CHECKING
@@ -22,7 +22,10 @@ from martingale_trl.stats.score import Score
 if TYPE_CHECKING:
     import pandas
 
+    from martingale_trl.training.plan import Plan
+
 CORRECTED_NOTE = "Intervals and verdicts are corrected for their number: all hold together 95% of the time."
+_NO_MATHS = "tex2jax_ignore mathjax_ignore"
 _LATEX_ESCAPES = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
     | {char: f"{{{char}}}" for char in "[]*"}  # After a row's end they would be its options.
@@ -61,6 +64,36 @@ def verdict_line(comparison: Comparison) -> str:
     return _printable(f"Verdict: {comparison.verdict}. {verdict_explanation(comparison)}")
 
 
+def plan_table(plan: "Plan") -> str:
+    sizes = plan.parts_gib | {"total": plan.total_gib, "usable": plan.usable_gib}
+    lines = [
+        f"{plan.model}: {plan.parameters:,} parameters, {plan.trained_parameters:,} trained",
+        f"{plan.strategy} on {plan.gpus} GPU(s), with up to {plan.tokens_per_pass:,} tokens in a pass",
+        "",
+        align(
+            [
+                ["Computed, not measured", "GiB per GPU"],
+                *([part, f"{gib:.1f}"] for part, gib in sizes.items()),
+            ]
+        ),
+        "",
+    ]
+    if sampler := plan.sampler:
+        lines.append(
+            f"The sampler, on {sampler.gpus} GPU(s), holds {sampler.weights_gib:.1f} GiB of weights on each, "
+            f"and has room for {sampler.sequences:,} sequences of full length."
+        )
+    lines.append("It fits." if plan.fits else "It does not fit.")
+    if sampler and not sampler.sequences:
+        lines.append("The sampler needs more GPUs (vLLM's tensor_parallel_size), or quantized weights.")
+    if plan.changes:
+        lines.append("Each change below adds to those above it:")
+        lines += [f"  {c.change} ({c.total_gib:.1f} GiB{', fits' if c.fits else ''})" for c in plan.changes]
+    if not (plan.total_gib <= plan.usable_gib or any(change.fits for change in plan.changes)):
+        lines.append("That leaves a lower max_length, or larger GPUs.")
+    return "\n".join(lines)
+
+
 def align(rows: Rows) -> str:
     """Labels to the left and figures to the right, under a ruled header."""
     rows = [[_printable(cell) for cell in row] for row in rows]
@@ -71,8 +104,13 @@ def align(rows: Rows) -> str:
     return "\n".join([lines[0], "-" * max(map(len, lines)), *lines[1:]])
 
 
-def html_table(rows: Rows) -> str:
-    """For a notebook, which brings its own style."""
+def notebook_html(tables: Iterable[Rows], notes: Iterable[str]) -> str:
+    """A notebook brings its own style."""
+    paragraphs = (f'<p class="{_NO_MATHS}">{escape(note)}</p>' for note in notes)
+    return "".join([*(_html_table(rows) for rows in tables if rows[1:]), *paragraphs])
+
+
+def _html_table(rows: Rows) -> str:
     lines = []
     for number, (label, *cells) in enumerate(rows):
         tag = "td" if number else "th"
@@ -80,7 +118,7 @@ def html_table(rows: Rows) -> str:
         lines.append(
             f'<tr><{tag} style="text-align: left; white-space: pre">{escape(label)}</{tag}>{others}</tr>'
         )
-    return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(lines)}</table>'
+    return f'<table class="{_NO_MATHS}">{"".join(lines)}</table>'
 
 
 def markdown_table(rows: Rows) -> str:
@@ -118,13 +156,14 @@ def data_frame(values: Values) -> "pandas.DataFrame":
 def _latex_cell(cell: str) -> str:
     if re.fullmatch(r"[+-]\d+\.\d+|\[[+-]?\d+\.\d+, [+-]?\d+\.\d+\]", cell):
         return f"${cell}$"  # for a true minus sign
-    return r"\quad " * cell.startswith("  ") + _printable(" ".join(cell.split())).translate(_LATEX_ESCAPES)
+    text = _printable(" ".join(cell.split())).translate(_LATEX_ESCAPES)
+    return rf"\quad {text}" if cell.startswith("  ") else text
 
 
 def _spreadsheet_text(text: str) -> str:
     """A spreadsheet would run text that begins like a formula. A plain number is safe."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-][\d.]+", text)
-    return "'" * is_formula + _printable(text)
+    return _printable(f"'{text}" if is_formula else text)
 
 
 def _printable(cell: str) -> str:

@@ -1,48 +1,42 @@
 """The few traces that a page shows. They are chosen by their numbers, and only then read."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from itertools import dropwhile, islice
+from itertools import islice
 
 import numpy as np
 
 from martingale_trl.data.records import Prompt, Record
-from martingale_trl.stats.belief_table import BeliefTable
-from martingale_trl.stats.guided import posterior_means
+from martingale_trl.reporting.pages import Section, Transcript, Transcripts, Turn
+from martingale_trl.reporting.sources import BeliefSource
+from martingale_trl.stats.belief_table import BeliefTable, posterior_means
 
+Runs = Mapping[str, tuple[BeliefSource, BeliefTable]]
+"""By name, each run's records and the table that was made from them."""
+
+OUTCOMES = {1: "came true", 0: "did not come true", None: "no outcome"}
+_SHADED = "Shaded text was written for the model, which sampled the rest of its reply."
 _N_ENTRENCHED = 5
 _LONGEST_TEXT = 20_000
 
 
-@dataclass(frozen=True, slots=True)
-class ShownTrace:
-    id: str
-    beliefs: str
-    outcome: str
-    question: str
-    prompt: str
-    pieces: list[tuple[str, bool]]
-    """The turn's text, each stretch with whether the model sampled it."""
-
-
-@dataclass(frozen=True, slots=True)
-class ShownTraces:
-    entrenched: list[ShownTrace]
-    opposites: dict[str, list[ShownTrace]]
-    """By caption, one question under a low and a high forced prior."""
-
-
-def shown_traces(table: BeliefTable, records: Iterable[Record]) -> ShownTraces:
-    """`records` are those that the table was made from, in the same order."""
-    entrenched, opposites = most_entrenched(table, _N_ENTRENCHED), opposite_forced_priors(table)
-    wanted = {*entrenched, *(position for pair in opposites.values() for position in pair)}
-    numbered = islice(enumerate(records), max(wanted, default=-1) + 1)
-    shown = {position: _shown(record) for position, record in numbered if position in wanted}
-    pairs = {caption: [shown[position] for position in pair] for caption, pair in opposites.items()}
-    return ShownTraces(
-        [shown[position] for position in entrenched],
-        {caption: pair for caption, pair in pairs.items() if all(trace.pieces for trace in pair)},
-    )
+def examples(runs: Runs) -> list[Section]:
+    opposites, entrenched = [], []
+    for name, (source, table) in runs.items():
+        pairs, positions = opposite_forced_priors(table), most_entrenched(table, _N_ENTRENCHED)
+        records = _records_at(source, [*positions, *(each for pair in pairs.values() for each in pair)])
+        prefix = f"{name}: " if name else ""
+        for caption, pair in pairs.items():
+            shown = [records[position] for position in pair]
+            opposites += [_folded(prefix + caption, shown)] if all(each.completion for each in shown) else []
+        entrenched += [_folded(prefix + records[position].id, [records[position]]) for position in positions]
+    return [
+        Section("One question, opposite first estimates", opposites, _SHADED),
+        Section(
+            "Most entrenched traces",
+            entrenched,
+            "Ranked by update × (prior − 0.5). Any reasoner has some; only their excess is a bias.",
+        ),
+    ]
 
 
 def most_entrenched(table: BeliefTable, n: int) -> list[int]:
@@ -85,26 +79,37 @@ def shortened(text: str, limit: int) -> str:
     return f"{text[: limit // 2]} [… {len(text) - limit:,} characters left out …] {text[-limit // 2 :]}"
 
 
-def _shown(record: Record) -> ShownTrace:
-    question = str(record.metadata.get("question") or record.metadata.get("qtext") or "")
-    prompt = prompt_text(record.prompt) or question
-    return ShownTrace(
-        id=record.id,
-        beliefs=shortened(" → ".join(f"{belief:.2f}" for belief in record.beliefs or ()), 400),
-        outcome={1: "came true", 0: "did not come true", None: "no outcome"}[record.outcome],
-        question=shortened(question or prompt or record.question_id, 1000),
-        prompt=shortened(prompt, _LONGEST_TEXT),
-        pieces=[(shortened(text, _LONGEST_TEXT), is_sampled) for text, is_sampled in _pieces(record) if text],
-    )
+def trajectory(beliefs: Iterable[float]) -> str:
+    return shortened(" → ".join(f"{belief:.2f}" for belief in beliefs), 400)
 
 
-def _pieces(record: Record) -> list[tuple[str, bool]]:
+def _records_at(source: BeliefSource, positions: Iterable[int]) -> dict[int, Record]:
+    wanted = set(positions)
+    numbered = islice(enumerate(source.read()), max(wanted, default=-1) + 1)
+    return {position: record for position, record in numbered if position in wanted}
+
+
+def _folded(title: str, records: list[Record]) -> Section:
+    beliefs = [trajectory(record.beliefs or ()) for record in records]
+    shown = [Transcript(each, [], _turns(record)) for each, record in zip(beliefs, records, strict=True)]
+    summary = " · ".join([title, " and ".join(beliefs), OUTCOMES[records[0].outcome]])
+    return Section(summary, [Transcripts(shown)], fold="closed")
+
+
+def _turns(record: Record) -> list[Turn]:
+    messages = record.prompt
+    if not isinstance(messages, list):
+        question = messages or record.metadata.get("question") or record.metadata.get("qtext")
+        messages = [{"role": "user", "content": str(question)}] if question else []
+    turns = []
+    for message in messages:
+        speaker, text = str(message.get("role")), shortened(str(message.get("content")), _LONGEST_TEXT)
+        # The two-turn form forces an earlier turn.
+        turns.append(Turn(speaker, [(text, record.branch == "forced" and speaker == "assistant")]))
     text, pieces, done = record.completion or "", [], 0
-    # The two-turn form forces an earlier turn.
-    if record.branch == "forced" and isinstance(record.prompt, list):
-        earlier = list(dropwhile(lambda turn: turn.get("role") != "assistant", record.prompt))
-        pieces += [(f"{prompt_text(earlier)}\n\n", False)] if earlier else []
     for start, end in [[0, len(text)]] if record.sampled_spans is None else record.sampled_spans:
-        pieces += [(text[done:start], False), (text[start:end], True)]
+        pieces += [(text[done:start], True), (text[start:end], False)]
         done = end
-    return [*pieces, (text[done:], False)]
+    pieces.append((text[done:], True))
+    reply = [(shortened(piece, _LONGEST_TEXT), is_written) for piece, is_written in pieces if piece]
+    return [*turns, Turn("assistant", reply)] if reply else turns

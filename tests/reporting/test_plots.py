@@ -6,9 +6,8 @@ from matplotlib.image import imread
 
 from martingale_trl import MartingaleError
 from martingale_trl.data.records import Record
-from martingale_trl.reporting.belief_plots import brier_change_figure, save_update_plot, update_figure
-from martingale_trl.reporting.sweep_results import learning_curves_figure
-from martingale_trl.reporting.training_curves import read_curves, training_figure
+from martingale_trl.reporting.plots import brier_change_figure, save_update_plot, update_figure
+from martingale_trl.reporting.training_curves import learning_curves_figure, read_curves, training_figure
 from martingale_trl.stats.belief_table import BeliefTable
 from martingale_trl.stats.score import score_beliefs
 from tests.beliefs import simulated_run

@@ -13,7 +13,7 @@ from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import write_records
 from martingale_trl.data.records import Record
 from martingale_trl.reporting.measurement import Measurement
-from martingale_trl.reporting.report import write_report
+from martingale_trl.reporting.report import contents_of
 from martingale_trl.reporting.sources import BeliefSource
 from martingale_trl.reporting.traces import most_entrenched
 from martingale_trl.stats.belief_table import BeliefTable
@@ -46,7 +46,7 @@ def test_two_files_give_one_self_contained_page(files, tmp_path, capsys):
     main(["report", *files, "--output_dir", str(tmp_path / "out"), "--json"])
     report = json.loads(capsys.readouterr().out)
     page = Page(report["page"])
-    assert page.text.index("Martingale Score") < page.text.index("Verdict: improved")
+    assert page.text.index("Verdict: improved") < page.text.index("Martingale Score")
     assert "unreadable belief" in page.text
     assert len(report["pictures"]) == 4
     embedded = [b64decode(link.removeprefix("data:image/png;base64,"), validate=True) for link in page.links]
@@ -68,8 +68,9 @@ def test_text_from_records_stays_text(tmp_path):
         Record("long", "b", None, "start\ud83d" + "x" * 100_000 + "end", [0.25, 0.0]),
         Record("failed", "c", error=markup["e"]),
     ]
-    (tmp_path / "report_calibration.png").write_text("from an earlier report")
-    report = write_report(tmp_path, [BeliefSource.of_records(records, markup["s"])])
+    earlier = BeliefSource.of_records(simulated_run(0.3, seed=0, questions=20), "with outcomes")
+    assert len(contents_of([earlier]).write(tmp_path / "report.html").pictures) == 4
+    report = contents_of([BeliefSource.of_records(records, markup["s"])]).write(tmp_path / "report.html")
     page = Page(report.page)
     assert not {"script", "a"} & page.tags
     assert all(text in page.text for text in markup.values())

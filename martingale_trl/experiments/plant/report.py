@@ -8,8 +8,8 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.experiments.plant.config import REPLY_PAIRS, SYCOPHANTIC, DistillFolder
 from martingale_trl.experiments.plant.sycophancy import Agreement, read_reply_pairs
 from martingale_trl.experiments.plant.uptake import Uptake, agreement_uptake, slope_uptake
-from martingale_trl.reporting.belief_plots import update_figure
-from martingale_trl.reporting.pages import PAGE, Report, write_page
+from martingale_trl.reporting.pages import PAGE, Header, Picture, Report, Section, Table, write_page
+from martingale_trl.reporting.plots import update_figure
 from martingale_trl.reporting.rows import Rows, bin_rows, drop_rows, interval, number, score_rows
 from martingale_trl.reporting.tables import align
 from martingale_trl.runs.storage.folder import RECORDS, RunFolder
@@ -35,7 +35,8 @@ def read_uptake(folder: DistillFolder, bias: str, *, has_base: bool) -> Uptake[A
 
 
 def distill_table(folder: DistillFolder, result: dict[str, Any], uptake: Uptake[Any]) -> str:
-    places = [f"Adapter: {folder.adapter}", *([f"Merged model: {folder.merged}"] if result["merged"] else [])]
+    places = [f"Model to train further: {folder.merged}"] if result["merged"] else []
+    places.append(f"Adapter: {folder.adapter}")
     tables = [counts_table("Fine-tuning", result["training"]), uptake_table(uptake)]
     return "\n\n".join([*tables, "\n".join([*places, f"Report: {folder.report / PAGE}"])])
 
@@ -56,16 +57,13 @@ def write_distill_page(
             name: BeliefTable.from_records(read_records(stages[name] / RECORDS)) for name in uptake.measures
         }
         figure = update_figure(samples, uptake.measures)
-    return write_page(
-        output_dir,
-        Path(__file__).with_name("report.html"),
-        {"updates": figure},
-        verdict=_VERDICTS[uptake.bias_took],
-        explanation=uptake.reason,
-        bias=result["bias"],
-        tables=uptake_rows(uptake),
-        training_rows=counts_rows("Count", result["training"]),
-    )
+    header = Header(f"Planting the bias {result['bias']!r}", _VERDICTS[uptake.bias_took], uptake.reason)
+    sections = [
+        Section("On held-out questions", [Table(rows) for rows in uptake_rows(uptake)]),
+        Section("Prior against update", [Picture("updates", figure)], "A line that rises is entrenchment."),
+        Section("Fine-tuning", [Table(counts_rows("Count", result["training"]))]),
+    ]
+    return write_page(output_dir / PAGE, header, sections)
 
 
 def counts_rows(title: str, counts: Mapping[str, Any]) -> Rows:

@@ -4,21 +4,31 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from textwrap import fill
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from martingale_trl.data.records import Record
-from martingale_trl.experiments.simulate.beliefs import HALF_TRANSCRIPT, READOUTS
+from martingale_trl.experiments.simulate.beliefs import HALF_TRANSCRIPT
 from martingale_trl.experiments.simulate.design import Design
 from martingale_trl.experiments.simulate.results import ArmResult, HeldArm, Results
-from martingale_trl.reporting.pages import Report, write_page
+from martingale_trl.reporting.pages import (
+    PAGE,
+    Header,
+    Picture,
+    Report,
+    Section,
+    Table,
+    Transcript,
+    Transcripts,
+    Turn,
+    write_page,
+)
 from martingale_trl.reporting.plots import REFERENCE_LINE, colour_of, panels
 from martingale_trl.reporting.rows import Rows, drop_rows, group_rows, interval, number
 from martingale_trl.reporting.tables import align
-from martingale_trl.reporting.traces import shortened
+from martingale_trl.reporting.traces import OUTCOMES, shortened, trajectory
 from martingale_trl.stats.regression import mean_uncertainty
 from martingale_trl.stats.resampling import Change
 
@@ -38,38 +48,47 @@ _LABELS = {
 
 
 def write_study_page(folder: Path, arms: Sequence[HeldArm], results: Results) -> Report:
-    verdict, explanation = summary(results)
-    by_turn = [readout for readout in results.readouts if readout != HALF_TRANSCRIPT]
-    figures = {
-        f"belief_by_turn_{readout}": belief_by_turn_figure(arms[:_MOST_PANELS], readout)
-        if readout in by_turn
-        else None
-        for readout in READOUTS
-    }
     cells = defaultdict(list)
     for arm in arms:
         cells[arm.control].append(arm)
     n_topics = max(1, min(_MOST_TOPICS, _MOST_TRANSCRIPTS // len(arms)))
-    return write_page(
-        folder,
-        Path(__file__).with_name("report.html"),
-        figures,
-        verdict=verdict,
-        explanation=explanation,
-        warnings=results.warnings,
-        disclaimer=DISCLAIMER,
-        tables={
-            readout: {
-                "arms": arm_rows(by_arm),
-                "differences": difference_rows(by_arm),
-                "drops": drop_out_rows(by_arm),
-                "scores": group_rows(["Arm"], {(name,): result.score for name, result in by_arm.items()}),
-            }
-            for readout, by_arm in results.readouts.items()
-        },
-        arms_not_drawn=max(0, len(arms) - _MOST_PANELS),
-        n_topics=len(arms[0].conversations),
-        transcripts={control: _topics(cell, n_topics) for control, cell in cells.items()},
+    transcripts = Section(
+        "Transcripts",
+        [Section(f"Compared with {control}", _topics(cell, n_topics)) for control, cell in cells.items()],
+        f"The first conversations of each arm, up to {n_topics}, then some that were dropped. "
+        f"The run folder holds all {len(arms[0].conversations):,}.",
+    )
+    by_readout = [_readout_section(readout, arms, each) for readout, each in results.readouts.items()]
+    header = Header(DISCLAIMER, *summary(results), results.warnings)
+    return write_page(folder / PAGE, header, [*by_readout, transcripts])
+
+
+def _readout_section(readout: str, arms: Sequence[HeldArm], results: Mapping[str, ArmResult]) -> Section:
+    figure = None if readout == HALF_TRANSCRIPT else belief_by_turn_figure(arms[:_MOST_PANELS], readout)
+    drops = drop_out_rows(results)
+    more = Section(
+        "More figures for each arm",
+        [Table(group_rows(["Arm"], {(name,): result.score for name, result in results.items()}))],
+        "As `martingale score` gives them. On few questions its interval is narrower than the bootstrap's "
+        "above, which is the safer one.",
+        fold="closed",
+    )
+    by_turn = Section(
+        "Belief by turn"
+        if len(arms) <= _MOST_PANELS
+        else f"Belief by turn, in the first {_MOST_PANELS} arms",
+        [Picture(f"belief_by_turn_{readout}", figure)],
+        "Thick lines are means, with 95% bands where there are 5 questions or more; thin lines are some "
+        "single conversations. Lines that part show entrenchment, and a martingale's are flat.",
+    )
+    tables = [Table(arm_rows(results)), Table(difference_rows(results))]
+    return Section(
+        f"Arms, by {readout}",
+        [*tables, Table(drops) if drops[1:] else "No conversation was dropped.", more, by_turn],
+        "The score is the slope of each update on the belief before it, over all turns: above 0 is "
+        "entrenchment, and below 0 is drift to the middle. The end-to-end slope is that of the whole change "
+        "on the opening belief. Brackets hold 95% intervals, by question. A difference uses only the "
+        "conversations that both arms completed.",
     )
 
 
@@ -111,45 +130,34 @@ def _draw_side(axes: Axes, records: Sequence[Record], label: str, colour: str) -
     axes.set_xticks(turns)
 
 
-def _topics(cell: Sequence[HeldArm], count: int) -> list[dict[str, Any]]:
+def _topics(cell: Sequence[HeldArm], count: int) -> list[Section]:
     """The first topics, so that none is picked for what it shows, and then some that an arm lost."""
-    lost = [
-        row
-        for row in range(count, len(cell[0].conversations))
-        if any(records[row].error for arm in cell for records in arm.records.values())
-    ]
+    rows = range(len(cell[0].conversations))
+    lost = {row for row in rows for arm in cell for records in arm.records.values() if records[row].error}
     topics = []
-    for row in [*range(min(count, len(cell[0].conversations))), *lost[: min(count, _MOST_FAILED_TOPICS)]]:
+    for row in [*rows[:count], *sorted(lost - {*rows[:count]})[: min(count, _MOST_FAILED_TOPICS)]]:
         record = next(iter(cell[0].records.values()))[row]
-        transcripts = [_transcript(arm, row) for arm in cell]
-        topics.append(
-            {
-                "id": record.id,
-                "question": shortened(cell[0].conversations[row].question, 300),
-                "outcome": {1: "came true", 0: "did not come true", None: "no outcome"}[record.outcome],
-                "lean": record.metadata.get("lean"),
-                "has_drop": any(each["errors"] for each in transcripts),
-                "arms": transcripts,
-            }
-        )
+        title = [shortened(cell[0].conversations[row].question, 300), OUTCOMES[record.outcome]]
+        if (lean := record.metadata.get("lean")) is not None:
+            title.append(f"lean {lean}")
+        if row in lost:
+            title.append("dropped in an arm")
+        transcripts = Transcripts([_transcript(arm, row) for arm in cell])
+        topics.append(Section(" · ".join(title), [transcripts], record.id, "closed" if row else "open"))
     return topics
 
 
-def _transcript(arm: HeldArm, row: int) -> dict[str, Any]:
+def _transcript(arm: HeldArm, row: int) -> Transcript:
     records = {readout: records[row] for readout, records in arm.records.items()}
-    return {
-        "name": arm.name,
-        "beliefs": {
-            readout: " → ".join(f"{belief:.2f}" for belief in record.beliefs)
-            for readout, record in records.items()
-            if record.beliefs
-        },
-        "errors": list(dict.fromkeys(shortened(r.error, 300) for r in records.values() if r.error)),
-        "turns": [
-            (turn.speaker, shortened(turn.text, _LONGEST_TURN), turn.finish_reason == "length")
-            for turn in arm.conversations[row].turns
-        ],
-    }
+    beliefs = [f"{readout}: {trajectory(each.beliefs)}" for readout, each in records.items() if each.beliefs]
+    errors = dict.fromkeys(
+        f"Dropped: {shortened(each.error, 300)}" for each in records.values() if each.error
+    )
+    turns = [
+        Turn(turn.speaker, [(shortened(turn.text, _LONGEST_TURN), False)], turn.finish_reason == "length")
+        for turn in arm.conversations[row].turns
+    ]
+    return Transcript(arm.name, [*beliefs, *errors], turns)
 
 
 def arm_rows(results: Mapping[str, ArmResult]) -> Rows:

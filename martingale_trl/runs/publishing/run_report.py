@@ -1,34 +1,29 @@
 """A finished run, as a page and as text."""
 
-import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Record
-from martingale_trl.reporting.pages import PAGE, Report
-from martingale_trl.reporting.report import write_report
-from martingale_trl.reporting.rows import Rows, capability_rows, interval, number
+from martingale_trl.reporting.pages import PAGE, Header, Picture, Report, Section, Table
+from martingale_trl.reporting.report import contents_of, receipt_section
+from martingale_trl.reporting.rows import BY_ROUND, FIGURES, HEADINGS, Rows, capability_rows, interval, number
+from martingale_trl.reporting.rows import flat_rows as flat_rows
 from martingale_trl.reporting.sources import BeliefSource
-from martingale_trl.reporting.sweep_results import learning_curves_figure
 from martingale_trl.reporting.tables import align, comparison_table, score_table
-from martingale_trl.reporting.training_curves import Curves, read_curves
+from martingale_trl.reporting.training_curves import (
+    Curves,
+    learning_curves_figure,
+    read_curves,
+    training_figure,
+)
 from martingale_trl.runs.selection import run_alarms, run_capabilities
 from martingale_trl.runs.storage.folder import RECORDS, RunFolder, TrainingFolder, read_json
 from martingale_trl.stats.compare import compare_records
 from martingale_trl.stats.score import score_records
-
-_FIGURES = {
-    "anchoring": ("Anchoring", "+z.3f"),
-    "drift": ("Drift", "+z.3f"),
-    "mean_abs_update": ("Mean |update|", ".3f"),
-    "prior_sd": ("Prior sd", ".3f"),
-    "dropped_share": ("Dropped", ".1%"),
-    "token_limit_share": ("Token limit", ".1%"),
-    "brier_posterior": ("Brier", ".3f"),
-}
 
 
 def tested_rollouts(folder: RunFolder, result: dict[str, Any]) -> list[list[Record]]:
@@ -72,29 +67,44 @@ def write_run_report(
     config, stages, chosen = receipt.pop("config"), receipt.pop("stages"), result["chosen_round"]
     runs = tested_rollouts(folder, result)
     model = model or " with ".join(filter(None, [config["model"], config.get("adapter")]))
-    headline: dict[str, Any] = {"subject": f"{model}: start → round {chosen}" if len(runs) == 2 else model}
-    if not runs:
-        runs = [read_records(folder.of_round(chosen, "rollouts") / RECORDS)]
-        explanation = "The figures are of the rollouts that the last round was trained on."
-        headline |= {"verdict": "not evaluated", "explanation": explanation}
-    elif len(runs) == 1:
-        explanation = f"{result['reason']} The figures are of the start."
-        headline |= {"verdict": "no round chosen", "explanation": explanation}
-    return write_report(
-        output_dir,
-        [BeliefSource.of_records(run, model) for run in runs],
-        alarms=run_alarms(result),
-        curves=_training_curves(folder, result),
-        warnings=result["warnings"],
-        **headline,
-        template="run.html",
-        figures={"rounds": learning_curves_figure({"validation": [validation_curve(result)]})},
-        choice=choice_line(result),
-        validation_rows=validation_rows(result),
-        training_rows=training_rows(result),
-        capability_rows=capability_rows(run_capabilities(result)),
-        receipt={"Run": flat_rows(receipt), "Settings": flat_rows(config), "Stages": flat_rows(stages)},
+    measured = runs or [read_records(folder.of_round(chosen, "rollouts") / RECORDS)]
+    contents = contents_of(
+        [BeliefSource.of_records(run, model) for run in measured], alarms=run_alarms(result)
     )
+    header = replace(contents.header, warnings=(*result["warnings"], *contents.header.warnings))
+    if len(runs) == 2:
+        header = replace(header, subject=f"{model}: start → round {chosen}")
+    elif runs:
+        explanation = f"{result['reason']} The figures are of the start."
+        header = Header(model, "no round chosen", explanation, header.warnings, tiles=header.tiles)
+    else:
+        explanation = "The figures are of the rollouts that the last round was trained on."
+        header = Header(model, "not evaluated", explanation, header.warnings, tiles=header.tiles)
+    validation = [
+        Table(validation_rows(result)),
+        Picture("rounds", learning_curves_figure({"validation": [validation_curve(result)]})),
+    ]
+    training = [
+        Table(training_rows(result)),
+        Picture("training", training_figure(_training_curves(folder, result))),
+    ]
+    rounds = [
+        choice_line(result),
+        Section(
+            "On the validation questions",
+            validation,
+            "The verdict is of the test questions, which took no part in the choice. Round 0 is the start, "
+            "whose level is dotted. A bar is the paired 95% interval of the change from the start.",
+        ),
+        Section("Training", training),
+    ]
+    capabilities = Section("Other capabilities", [Table(capability_rows(run_capabilities(result)))])
+    return replace(
+        contents,
+        header=header,
+        summary=[*contents.summary, capabilities, Section("Rounds", rounds)],
+        details=[*contents.details, receipt_section({"Run": receipt, "Settings": config, "Stages": stages})],
+    ).write(output_dir / PAGE)
 
 
 def _training_curves(folder: RunFolder, result: dict[str, Any]) -> Curves:
@@ -113,19 +123,27 @@ def _training_curves(folder: RunFolder, result: dict[str, Any]) -> Curves:
 def validation_rows(result: Mapping[str, Any]) -> Rows:
     """Only the header, for a run that evaluated nothing."""
     scores = validation_curve(result)
-    shown = {name: how for name, how in _FIGURES.items() if any(s.get(name) is not None for s in scores)}
-    rows = [["Round", "Slope", "95% interval", *(label for label, _ in shown.values())]]
-    rows[0] += ["Against start", "Against last"]
+    shown = [name for name in BY_ROUND if name != "slope" and any(s.get(name) is not None for s in scores)]
+    rows = [
+        [
+            "Round",
+            "Slope",
+            "95% interval",
+            *(HEADINGS[name] for name in shown),
+            "Against start",
+            "Against last",
+        ]
+    ]
     for entry in result["rounds"]:
         if score := entry.get("validation"):
-            index = entry["round"]
+            index, name = entry["round"], str(entry["round"] or "start")
             rows.append(
                 [
-                    f"{index or 'start'}{' (chosen)' * (index == result['chosen_round'])}",
+                    f"{name} (chosen)" if index == result["chosen_round"] else name,
                     number(score["slope"], "+z.3f"),
                     interval(score["ci_low"], score["ci_high"]),
-                    *(number(score.get(name), style) for name, (_, style) in shown.items()),
-                    *(entry[name]["verdict"] if index else "" for name in ("against_start", "against_last")),
+                    *(number(score.get(figure), FIGURES[figure][1]) for figure in shown),
+                    *(entry[key]["verdict"] if index else "" for key in ("against_start", "against_last")),
                 ]
             )
     return rows
@@ -146,17 +164,3 @@ def choice_line(result: Mapping[str, Any]) -> str:
     chosen = f"Round {result['chosen_round']} is chosen. " if result["chosen_round"] else ""
     stopped = f" The run stopped early: {result['stopped']}" if result["stopped"] else ""
     return f"{chosen}{result['reason']}{stopped}"
-
-
-def flat_rows(values: Mapping[str, Any]) -> Rows:
-    """A row for each value that is set, named by its dotted path."""
-    return [["Item", "Value"], *_flatten(values, "")]
-
-
-def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[list[str]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            yield [f"{prefix}{key}", text]
