@@ -2,7 +2,7 @@
 
 python -m scripts.build_settings
 
-A field's help is the string below it, or the `help` in its metadata.
+A field's help is the `help` in its metadata, or else the string below it.
 """
 
 import ast
@@ -11,7 +11,7 @@ import json
 import re
 import textwrap
 from argparse import Action, _SubParsersAction
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import cache
 from importlib import import_module
@@ -110,14 +110,14 @@ def _flag(action: Action) -> Setting:
     return _setting(name, default, text, action.choices or ())
 
 
-def _keys(schema: Any, section: str = "") -> Iterator[Setting]:
+def _keys(schema: Any, section: str = "", without: Collection[str] = ()) -> Iterator[Setting]:
     # The required keys first, and each section after the plain keys beside it.
-    found = [(each, _section_of(schema, each)) for each in fields(schema)]
+    found = [(each, _section_of(schema, each)) for each in fields(schema) if each.name not in without]
     for each, inner in sorted(found, key=lambda pair: (_default(pair[0]) is not MISSING, bool(pair[1]))):
         yield _key(schema, each, section)
         if inner:
             levels = ".AXIS.LEVEL" if each.name == "grid" else ""
-            yield from _keys(inner, f"{section}{each.name}{levels}.")
+            yield from _keys(inner, f"{section}{each.name}{levels}.", each.metadata.get("without", ()))
 
 
 def _section_of(schema: Any, field: Field) -> Any:
@@ -140,11 +140,12 @@ def _key(schema: Any, field: Field, section: str = "") -> Setting:
 def _declared_help(schema: Any) -> dict[str, str]:
     own = inspect.get_annotations(schema)
     helps = {each.name: each.metadata.get("help", "") for each in fields(schema) if each.name in own}
-    if schema.__module__.startswith("martingale_trl"):  # `make_dataclass` leaves no source.
+    if schema.__module__.startswith("martingale_trl"):
         [definition] = ast.parse(inspect.getsource(schema)).body
         for above, below in pairwise(definition.body):  # type: ignore[attr-defined]
             if isinstance(above, ast.AnnAssign) and isinstance(below, ast.Expr):
-                helps[ast.unparse(above.target)] = ast.literal_eval(below.value)
+                name = ast.unparse(above.target)
+                helps[name] = helps.get(name) or ast.literal_eval(below.value)
     return helps
 
 

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 from martingale_trl.cli.config_flags import add_config_arguments
 from martingale_trl.cli.output import show
-from martingale_trl.data.config_file import read_config
+from martingale_trl.reporting.rows import flat_rows
 from martingale_trl.runs.publishing.hub import push_run
-from martingale_trl.runs.publishing.run_report import flat_rows, run_table
+from martingale_trl.runs.publishing.run_report import run_table
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.setup.dry_run import TOKENS_PER_SECOND, dry_run
 from martingale_trl.runs.setup.preflight import Prepared, prepare
+from martingale_trl.runs.storage.migration import read_folder_config
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    config = read_config(args.config, RunConfig, args.overrides)
+    config = read_folder_config(args.config, RunConfig, args.overrides, "run")
     prepared = prepare(config)
     if args.dry_run:
         return show_dry_run(args, [prepared])

@@ -15,7 +15,7 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Record, count_drops, describe_drops
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import RewardSettings
-from martingale_trl.runs.jobs.children import Child, highest_peaks
+from martingale_trl.runs.jobs.children import highest_peaks
 from martingale_trl.runs.publishing.run_report import write_run_report
 from martingale_trl.runs.publishing.tracking import Tracker
 from martingale_trl.runs.questions.curriculum import Curriculum
@@ -30,7 +30,8 @@ from martingale_trl.runs.selection import (
 )
 from martingale_trl.runs.setup.preflight import Prepared
 from martingale_trl.runs.storage.folder import RECORDS, TrainingFolder, write_json
-from martingale_trl.runs.storage.stages import file_hash, recordable, stage_facts
+from martingale_trl.runs.storage.inputs import file_hash, recordable
+from martingale_trl.runs.storage.stages import stage_facts
 from martingale_trl.stats.capabilities import capability_changes
 from martingale_trl.stats.compare import Comparison, compare_records
 from martingale_trl.stats.score import Score, score_quietly
@@ -55,12 +56,11 @@ def run_rounds(
 ) -> dict[str, Any]:
     """Do whatever the folder still lacks, and return its result.json. `reward` is from an earlier check."""
     config, folder = prepared.config, prepared.config.folder
-    settings = recordable(asdict(config))
+    settings = recordable(config)
     with folder.claim("run"), Tracker(config.wandb, folder.tracking, settings) as tracker:
-        with Child("sampling") as sampler:
-            stages = RunStages(prepared, sampler, redo=redo, shared=shared, reward=reward)
-            run = _Run(prepared, stages, tracker)
-            result = run.to_the_end()
+        stages = RunStages(prepared, redo=redo, shared=shared, reward=reward)
+        run = _Run(prepared, stages, tracker)
+        result = run.to_the_end()
         write_json(folder.receipt, _receipt(prepared, stages.used, run.curriculum))
         write_run_report(folder, folder.report, result)
         write_json(folder.result, result)
@@ -127,14 +127,14 @@ class _Run:
         if score.anchoring is None and has_no_clear_slope(score):
             self._warn(
                 f"The start has no clear slope on the validation questions ({score.slope:+.3f}, from "
-                f"{score.ci_low:+.3f} to {score.ci_high:+.3f}), so a smaller one may be luck."
+                f"{score.ci_low:+.3f} to {score.ci_high:+.3f}), so a smaller one may be chance."
             )
 
     def _train(self, number: int) -> dict[str, Any]:
         plan = self.curriculum.plan(number) if self.curriculum else None
         if plan is None:
             most, samples = self._config.rollouts.counts(number)
-            seed = self._stages.rollout_settings(number).seed
+            seed = self._stages.rollout_settings(number).sampling.seed
             questions = draw_questions(self._prepared.questions("train"), most, seed)
         else:
             questions, samples = plan.questions, plan.samples_per_question
@@ -246,7 +246,7 @@ def _receipt(prepared: Prepared, paths: Sequence[Path], curriculum: Curriculum |
         source_fingerprint(prepared.model) if Path(prepared.model).is_dir() else " and ".join(revisions)
     )
     return {
-        "config": recordable(asdict(config)),
+        "config": recordable(config),
         "accelerate_config": config.accelerate_config and read_yaml(config.accelerate_config),
         "seeds": {name: facts["seed"] for name, facts in stages.items() if "seed" in facts},
         # Several, if the run went on after an upgrade.

@@ -1,10 +1,9 @@
 """The settings of `martingale run`."""
 
 from collections.abc import Mapping
-from copy import copy
-from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
@@ -15,18 +14,30 @@ from martingale_trl.data.config_file import merged, require_counts
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.runs.jobs.capability_job import CapabilitySettings
 from martingale_trl.runs.jobs.launch import Launch
-from martingale_trl.runs.questions.curriculum import CurriculumSettings
+from martingale_trl.runs.questions.curriculum import CurriculumSettings, in_order
 from martingale_trl.runs.questions.split import QuestionSettings
 from martingale_trl.runs.storage.folder import RunFolder
+
+T = TypeVar("T")
 
 # Stated here, so that the global batch is known before a trainer exists.
 _BATCH = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
 _DEFAULTS = _BATCH | {"logging_steps": 1, "save_steps": 20, "save_total_limit": 2}
 
 DEFAULT_MAX_LENGTH = 4096  # MartingaleConfig's
+TRAINED_BRANCHES = ("own",)
+"""Those that the offline trainer learns from. A round's rollouts sample no others."""
+# Of `sampling` and `policy`: the settings that a run decides, and what to do instead.
+_NOT_IN_SAMPLING = {"top_p": "set `evaluation.top_p`", "seed": "set `seed` or `evaluation.seed`"}
+_NOT_IN_POLICY = {
+    "model": "set it at the top level",
+    "adapter": "set it at the top level",
+    "chat_template_kwargs": "move them to the top level, so that training uses them too",
+}
 
 _SET_ELSEWHERE = {
     "model_name_or_path": "set `model`",
@@ -35,6 +46,7 @@ _SET_ELSEWHERE = {
     "seed": "set `seed`",
     "chat_template_kwargs": "set them at the top level, so that the sampler uses them too",
     "resume_from_checkpoint": "a run resumes by itself",
+    "overwrite_output_dir": "a run resumes by itself",
     "dataset_": "set `questions`, or `rollouts.file`",
     "eval_": "every round is evaluated as `evaluation` says",
     "load_best_model_at_end": "set `select_by`",
@@ -64,56 +76,38 @@ _SPEED_ONLY = (
 )
 
 
-def fields_of(settings: type, *names: str) -> Any:
-    """A base class with these settings of another, so that their types, defaults and help stand once."""
-    chosen = [(each.name, each.type, copy(each)) for each in fields(settings) if each.name in names]
-    for *_, each in chosen:
-        each.kw_only = True
-    return make_dataclass(f"PartOf{settings.__name__}", chosen, frozen=True, kw_only=True)
-
-
-_Serving: Any = fields_of(
-    BackendConfig, *{each.name for each in fields(BackendConfig)} - {"model", "adapter"}
-)
-_Tracing: Any = fields_of(SamplingSettings, "temperature", "max_new_tokens", "stop_at_answer")
-_Evaluating: Any = fields_of(SamplingSettings, "top_p", "seed")
-JudgeLimit: Any = fields_of(ReadoutSettings, "judge_max_new_tokens")
-
-
 @dataclass(frozen=True)
-class PolicySettings(_Serving):
-    """`BackendConfig` without the weights, which change with each round."""
+class PolicySettings(BackendConfig):
+    """A backend without its weights, which change with each round."""
 
+    model: str = ""
     served_model_name: str | None = None
     """The server's name for `model`, if it has another."""
 
     def __post_init__(self) -> None:
         if self.served_model_name and not self.base_url:
             raise MartingaleError("served_model_name needs a base_url.")
-        if taken := {"model", "adapter"} & self.backend_options.keys():
-            raise MartingaleError(f"backend_options may not set {min(taken)}: each round has its own.")
-        extra_body = self.backend_options.get("extra_body")
-        if "chat_template_kwargs" in {
-            *self.backend_options,
-            *(extra_body if type(extra_body) is dict else ()),
-        }:
-            raise MartingaleError(
-                "move chat_template_kwargs to the top level, so that training uses them too."
-            )
+        body = self.backend_options.get("extra_body")
+        for name, fix in _NOT_IN_POLICY.items():
+            if getattr(self, name) or name in self.backend_options or (type(body) is dict and name in body):
+                raise MartingaleError(f"leave out `{name}`: {fix}.")
 
     def serving(self, model: str, adapter: str | None, chat_template_kwargs: dict[str, Any]) -> BackendConfig:
-        shared = {name: value for name, value in asdict(self).items() if name != "served_model_name"}
-        if chat_template_kwargs:
-            added: dict[str, Any] = {"chat_template_kwargs": chat_template_kwargs}
-            added = {"extra_body": added} if self.base_url else added
-            shared["backend_options"] = merged(self.backend_options, added)
-        return BackendConfig(model=self.served_model_name or model, adapter=adapter, **shared)
+        options = self.backend_options
+        if self.backend == "vllm_server":  # It needs the tokenizer, which the served name may not lead to.
+            options = {"tokenizer": model} | options
+        return replace(
+            _part_of(self, BackendConfig),
+            model=self.served_model_name or model,
+            adapter=adapter,
+            chat_template_kwargs=chat_template_kwargs or None,
+            backend_options=options,
+        )
 
 
-@dataclass(frozen=True)
-class TraceSettings(_Tracing):
-    def __post_init__(self) -> None:
-        SamplingSettings(**asdict(self))
+def _part_of(settings: Any, base: type[T]) -> T:
+    """The values of the fields that `settings` inherits from `base`."""
+    return base(**{each.name: getattr(settings, each.name) for each in fields(base)})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -142,9 +136,11 @@ class RolloutSettings:
 
 
 @dataclass(frozen=True)
-class EvaluationSettings(_Evaluating):
-    """The seed is the same in every round, so that rounds differ by their weights and not by their luck."""
-
+class EvaluationSettings:
+    top_p: float = SamplingSettings().top_p
+    """Nucleus sampling of held-out questions. Training rollouts always have top-p 1."""
+    seed: int = 0
+    """The same in every round, so that rounds differ by their weights and not by their random draws."""
     samples_per_question: int = 1
     """Rollouts of each held-out question."""
     max_questions: int | None = None
@@ -182,8 +178,8 @@ class WandbSettings:
     """The W&B group. All runs of a sweep share one."""
     mode: Literal["online", "offline"] | None = None
     """By default `WANDB_MODE`, or else online. Offline needs no account: upload later with `wandb sync`."""
-    traces: int = 8
-    """Rollouts to show from each evaluation, prompts included. 0 sends no text."""
+    traces: int = 0
+    """Rollouts to show from each evaluation, prompts included. By default no text is sent."""
 
     def __post_init__(self) -> None:
         if self.traces < 0:
@@ -215,7 +211,7 @@ def is_repo_id(name: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelRunConfig(JudgeLimit):
+class ModelRunConfig(ReadoutSettings):
     """What the commands that train a model and then measure it have in common."""
 
     model: str
@@ -231,12 +227,12 @@ class ModelRunConfig(JudgeLimit):
     """The wording of the prompt."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """For the sampler and the trainer alike, such as `{enable_thinking: false}`."""
-    policy: PolicySettings = field(default_factory=PolicySettings)
+    policy: PolicySettings = field(default_factory=PolicySettings, metadata={"without": _NOT_IN_POLICY})
     """What samples the model. A server is asked to load each adapter, and must see its path."""
-    sampling: TraceSettings = field(default_factory=TraceSettings)
+    sampling: SamplingSettings = field(
+        default_factory=SamplingSettings, metadata={"without": _NOT_IN_SAMPLING}
+    )
     """How traces are sampled."""
-    readout: str = "self_report"
-    """How beliefs are read from a trace."""
     judge: BackendConfig | None = None
     """The model that a judge or a probe asks."""
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
@@ -248,20 +244,22 @@ class ModelRunConfig(JudgeLimit):
             raise MartingaleError("`model` and `output_dir` may not be empty.")
         if not 0 <= self.seed < 2**32:
             raise MartingaleError(f"`seed` is {self.seed}. Give a number from 0 to 2^32 - 1.")
-        self.readout_settings()
+        for name, fix in _NOT_IN_SAMPLING.items():
+            if getattr(self.sampling, name) != getattr(SamplingSettings(), name):
+                raise MartingaleError(f"leave out `sampling.{name}`: {fix}.")
+        self.evaluation_settings()
 
-    def evaluation_settings(self) -> SamplingSettings:
-        return SamplingSettings(
-            **asdict(self.sampling), top_p=self.evaluation.top_p, seed=self.evaluation.seed
+    def evaluation_settings(self) -> MeasureSettings:
+        return MeasureSettings(
+            sampling=replace(self.sampling, top_p=self.evaluation.top_p, seed=self.evaluation.seed),
+            prompt=self.prompt,
+            reading=_part_of(self, ReadoutSettings),
+            samples_per_question=self.evaluation.samples_per_question,
         )
-
-    def readout_settings(self) -> ReadoutSettings:
-        names = {each.name for each in fields(ReadoutSettings)} & vars(self).keys()
-        return ReadoutSettings(**{name: getattr(self, name) for name in names})
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(ModelRunConfig, ReadoutSettings):
+class RunConfig(ModelRunConfig):
     questions: QuestionSettings | None = None
     """The questions, and their split into training, validation and test."""
     adapter: str | None = None
@@ -308,7 +306,7 @@ class RunConfig(ModelRunConfig, ReadoutSettings):
                 "`questions` is missing. Only one round with train_only and rollouts.file needs none.",
             ),
             (
-                not self.rollout_settings(1).temperature,
+                not self.rollout_settings(1).sampling.temperature,
                 "a temperature of 0 gives no policy gradient. Set rollouts.temperature above 0.",
             ),
             (
@@ -371,40 +369,74 @@ class RunConfig(ModelRunConfig, ReadoutSettings):
     def serving(self, model: str, adapter: str | None) -> BackendConfig:
         return self.policy.serving(model, adapter, self.chat_template_kwargs)
 
-    def rollout_settings(self, round_number: int, seed: int | None = None) -> SamplingSettings:
-        """At top-p 1, the distribution that the loss scores, and with fresh luck in every round."""
-        own: dict[str, Any] = (
-            {} if self.rollouts.temperature is None else {"temperature": self.rollouts.temperature}
-        )
-        luck = fingerprint(["rollouts", self.seed if seed is None else seed, round_number])
-        return SamplingSettings(**asdict(self.sampling) | own, top_p=1.0, seed=int(luck[:7], 16))
+    def rollout_settings(self, round_number: int, seed: int | None = None) -> MeasureSettings:
+        """At top-p 1, the distribution that the loss scores, and with another seed in every round."""
+        digest = fingerprint(["rollouts", self.seed if seed is None else seed, round_number])
+        changes: dict[str, Any] = {"top_p": 1.0, "seed": int(digest[:7], 16)}
+        changes["samples_per_question"] = self.rollouts.counts(max(round_number, 1))[1]
+        if self.rollouts.temperature is not None:
+            changes["temperature"] = self.rollouts.temperature
+        if self.readout == "guided":
+            changes["branches"] = TRAINED_BRANCHES
+        return self.evaluation_settings().changed(**changes)
 
-    def rollout_reading(self) -> ReadoutSettings:
-        """Of the guided branches, a round trains only on the model's own."""
-        settings = self.readout_settings()
-        return replace(settings, branches=("own",)) if self.readout == "guided" else settings
+    @property
+    def trainer_settings(self) -> dict[str, Any]:
+        """The recipe's keys that are the same in every round."""
+        settings = _DEFAULTS | (in_order(self.training) if self.curriculum else self.training)
+        if self.chat_template_kwargs:  # A server's rollouts have no token ids.
+            settings["chat_template_kwargs"] = self.chat_template_kwargs
+        return settings
 
-    def online_settings(self, round_number: int) -> dict[str, Any]:
-        """The online trainer's keys for this run's way to sample. Without a server, it samples itself."""
-        reading, defaults = asdict(self.readout_settings()), asdict(ReadoutSettings())
-        policy, served = self.policy, dict[str, Any]()
-        if policy.base_url:
-            sampler = {"model": policy.served_model_name, "api_key_env": policy.api_key_env}
-            served = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": policy.base_url}
-            served["sampler"] = _given(sampler | {"batch_size": policy.batch_size})
-        return served | {
-            "num_generations": self.rollouts.counts(round_number)[1],
-            "max_completion_length": self.sampling.max_new_tokens,
-            "temperature": self.rollout_settings(round_number).temperature,
-            "readout": self.readout,
-            "readout_settings": {k: v for k, v in reading.items() if v != defaults[k] and k != "branches"},
-            "prompt_settings": _given(asdict(self.prompt)),
+    def recipe(self, round_number: int) -> dict[str, Any]:
+        """A round's training recipe, without its model, its data and its folder."""
+        sampling = self.online_keys(round_number) | self._online_sampler() if self.online else {}
+        seed = (self.seed + 1009 * (round_number - 1)) % 2**32
+        return merged(sampling, self.trainer_settings) | {"seed": seed}
+
+    def online_keys(self, round_number: int) -> dict[str, Any]:
+        """The round's `MeasureSettings` as keys of the online recipe, which has TRL's names for three."""
+        settings = self.rollout_settings(round_number)
+        reading = asdict(settings.reading)
+        del reading["branches"]  # The objectives choose them.
+        return {
+            "num_generations": settings.samples_per_question,
+            "max_completion_length": settings.sampling.max_new_tokens,
+            "temperature": settings.sampling.temperature,
+            "readout": reading.pop("readout"),
+            "readout_settings": reading,
+            "prompt_settings": asdict(settings.prompt),
             "judge": self.judge and asdict(self.judge),
         }
 
+    @property
+    def vllm_mode(self) -> str | None:
+        """Of the online trainer. None leaves it to `training`. vLLM can be handed only an adapter."""
+        if self.policy.base_url:
+            return "server"
+        wants_vllm = self.policy.backend == "vllm" and "use_vllm" not in self.training
+        return "colocate" if wants_vllm and self.trains_adapter else None
 
-def _given(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
+    def _online_sampler(self) -> dict[str, Any]:
+        policy = self.policy
+        if self.vllm_mode is None:
+            return {}
+        keys: dict[str, Any] = {"use_vllm": True, "vllm_mode": self.vllm_mode}
+        sampler: dict[str, Any] = {"batch_size": policy.batch_size}
+        if policy.base_url:
+            keys["vllm_server_base_url"] = policy.base_url
+            sampler |= {"model": policy.served_model_name, "api_key_env": policy.api_key_env}
+        else:
+            # The policy's share is of an empty GPU. Beside the trainer, vllm_gpu_memory_utilization holds.
+            options = _without_gpu_share(policy.backend_options)
+            if "engine_args" in options:
+                options["engine_args"] = _without_gpu_share(options["engine_args"])
+            sampler |= {"backend_options": options, "load_in_4bit": policy.load_in_4bit}
+        return keys | {"sampler": {name: value for name, value in sampler.items() if value is not None}}
+
+
+def _without_gpu_share(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != "gpu_memory_utilization"}
 
 
 @dataclass(frozen=True)
@@ -420,14 +452,13 @@ class SamplerCheck:
 
 @dataclass(frozen=True)
 class TrainingJob:
+    recipe: dict[str, Any]
+    """As its YAML would have it, but for the model's name and the output folder."""
     model: str
     adapter: str | None
     """To go on training, on `model`."""
     first_model: str
     """The run's own, which `model` no longer is in a later round of full fine-tuning."""
-    rows: Path
-    """Rollouts, or questions for the online trainer."""
-    settings: dict[str, Any]
     rows_per_step: int
     is_launched: bool
     check: SamplerCheck | None
@@ -446,10 +477,6 @@ def check_training_keys(training: Mapping[str, Any], *, has_adapter: bool) -> No
             raise MartingaleError(f"`training.{key}` is {training[key]!r}. Give a whole number above 0.")
 
 
-def with_defaults(training: Mapping[str, Any]) -> dict[str, Any]:
-    return _DEFAULTS | dict(training)
-
-
 def deciding_settings(training: Mapping[str, Any]) -> dict[str, Any]:
     """Those that change the trained weights. Of the batch only its size does, not its split."""
     return {key: value for key, value in training.items() if not key.startswith(_SPEED_ONLY)}
@@ -457,5 +484,5 @@ def deciding_settings(training: Mapping[str, Any]) -> dict[str, Any]:
 
 def rows_per_step(training: Mapping[str, Any], accelerate_config: str | None) -> int:
     """The global batch."""
-    settings, processes = with_defaults(training), Launch.read(accelerate_config).processes
+    settings, processes = _BATCH | dict(training), Launch.read(accelerate_config).processes
     return settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"] * processes

@@ -2,24 +2,24 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.backends.backend import SamplingSettings
-from martingale_trl.data.config_file import merged
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.questions import write_questions
 from martingale_trl.data.record_files import read_records, write_records
 from martingale_trl.data.records import Question
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.objectives.projection import PROJECTION
 from martingale_trl.objectives.rewards import RewardSettings, missing_input
 from martingale_trl.runs.jobs.capability_job import CapabilitySettings, read_task_scores
-from martingale_trl.runs.jobs.children import Child, call_once
-from martingale_trl.runs.jobs.sampling_job import SamplingJob, count_calls
+from martingale_trl.runs.jobs.children import call_once
+from martingale_trl.runs.jobs.sampling_job import count_calls
 from martingale_trl.runs.questions.curriculum import CurriculumRound
 from martingale_trl.runs.run_config import SamplerCheck, TrainingJob, deciding_settings
-from martingale_trl.runs.setup.preflight import Prepared, check_in_child
+from martingale_trl.runs.setup.checks import check_all
+from martingale_trl.runs.setup.preflight import Prepared
 from martingale_trl.runs.storage.folder import (
     RECORDS,
     SERVED_LOGPROBS,
@@ -27,22 +27,20 @@ from martingale_trl.runs.storage.folder import (
     TrainingFolder,
     question_file,
 )
-from martingale_trl.runs.storage.stages import (
-    STAGE_FILE,
-    Stages,
-    Work,
+from martingale_trl.runs.storage.inputs import (
     file_hash,
     model_inputs,
     policy_inputs,
     readout_inputs,
     recordable,
     rows_hash,
-    run_stage,
-    stage_facts,
     weight_hashes,
 )
+from martingale_trl.runs.storage.stages import STAGE_FILE, Stages, Work, find_stage, run_stage, stage_facts
 from martingale_trl.stats.capabilities import TaskScore
 from martingale_trl.stats.score import score_records
+
+_JOBS = "martingale_trl.runs.jobs"
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,6 @@ class RunStages:
     def __init__(
         self,
         prepared: Prepared,
-        sampler: Child,
         *,
         redo: bool = False,
         shared: SharedStart | None = None,
@@ -67,8 +64,7 @@ class RunStages:
     ) -> None:
         self._reward = reward
         self._prepared, self._config, self._folder = prepared, prepared.config, prepared.config.folder
-        self._sampler, self._shared = sampler, shared
-        self._serving: tuple[str, str | None] | None = None
+        self._shared = shared
         folders = [self._folder, shared.sweep] if shared else [self._folder]
         self._stages = Stages(*folders, redo=redo, check=lambda _: self._checked_reward())
 
@@ -92,9 +88,9 @@ class RunStages:
 
     def evaluation(self, round_number: int, part: str) -> Path:
         """Of the policy after that round, on the `validation` or `test` questions."""
-        job = self._evaluation_job(round_number, self._prepared.questions(part))
-        path = self._folder.of_round(round_number, part)
-        return self._sample(path, round_number, job, {"evaluation": self._config.evaluation})
+        config, path = self._config, self._folder.of_round(round_number, part)
+        questions, named = self._prepared.questions(part), {"evaluation": config.evaluation}
+        return self._sample(path, round_number, questions, config.evaluation_settings(), named)
 
     def capabilities(self, round_number: int, settings: CapabilitySettings) -> list[TaskScore]:
         texts, serving = self._prepared.held_out_texts, self._config.policy
@@ -103,10 +99,9 @@ class RunStages:
         loading = {"dtype": dtype, "load_in_4bit": bool(serving.load_in_4bit)}
 
         def score(draft: Path) -> dict[str, Any]:
-            self._stop_sampler()
-            function = f"{__package__}.capability_job:score_capabilities"
+            arguments = *self.weights(round_number), loading, settings, texts, draft
             return call_once(
-                "scoring", function, *self.weights(round_number), loading, settings, texts, draft
+                "scoring", f"{_JOBS}.capability_job:score_capabilities", *arguments, folder=draft
             )
 
         tasks = [file_hash(Path(task)) if Path(task).is_file() else task for task in settings.tasks]
@@ -121,9 +116,8 @@ class RunStages:
 
     def difficulty(self) -> Path:
         """The start on every training question. No round trains on these rows: they chose its questions."""
-        samples = self._config.rollouts.counts(1)[1]
-        job = self._rollout_job(0, self._prepared.questions("train"), samples, self.rollout_settings(0))
-        return self._sample(self._folder.of_round(0, "difficulty"), 0, job, {"seed": self._config.seed})
+        path, questions = self._folder.of_round(0, "difficulty"), self._prepared.questions("train")
+        return self._sample(path, 0, questions, self.rollout_settings(0), {"seed": self._config.seed})
 
     def rollouts(self, round_number: int, questions: list[Question], samples: int) -> Path:
         path, config = self._folder.of_round(round_number, "rollouts"), self._config
@@ -134,7 +128,7 @@ class RunStages:
                 return {"rows": len(stored)}
 
             return self._stages.make(path, {"rollouts": {"file": rows_hash(stored)}}, keep)
-        job = self._rollout_job(round_number - 1, questions, samples, self.rollout_settings(round_number))
+        settings = self.rollout_settings(round_number).changed(samples_per_question=samples)
         named = {
             "seed": config.seed,
             "rollouts": {
@@ -144,9 +138,9 @@ class RunStages:
             },
             "curriculum": config.curriculum,
         }
-        return self._sample(path, round_number - 1, replace(job, is_for_training=True), named)
+        return self._sample(path, round_number - 1, questions, settings, named, is_for_training=True)
 
-    def rollout_settings(self, round_number: int) -> SamplingSettings:
+    def rollout_settings(self, round_number: int) -> MeasureSettings:
         seed = self._shared.seed if self._shared and round_number <= 1 else None
         return self._config.rollout_settings(round_number, seed)
 
@@ -175,6 +169,7 @@ class RunStages:
             return facts | arranged
 
         inputs: dict[str, Any] = {"curriculum": config.curriculum, "rollouts": file_hash(rollouts / RECORDS)}
+        inputs["max_length"] = config.max_length  # Among the trainer's settings, null would pass for unset.
         if plan is not None and round_number == 1 and prepared.stored_rollouts is not None:
             # Sampled rollouts change with the buckets. Stored ones do not.
             inputs["buckets"] = {name: rows_hash(list(pool)) for name, pool in plan.pools.items()}
@@ -182,15 +177,15 @@ class RunStages:
 
     def online_training(self, round_number: int, questions: list[Question]) -> Path:
         config = self._config
-        settings = config.online_settings(round_number)
 
         def train(draft: Path) -> dict[str, Any]:
             write_questions(rows := question_file(draft, "train"), questions)
-            return self._train_in_child(round_number, rows, settings, None, draft)
+            return self._train_in_child(round_number, rows, {}, None, draft)
 
-        inputs = settings | {"online": True, "questions": rows_hash(questions), "sampler": None}
-        inputs.pop("vllm_server_base_url", None)  # The server may come back at another address.
-        inputs |= {
+        inputs = config.online_keys(round_number) | {
+            "online": True,
+            "questions": rows_hash(questions),
+            "vllm_mode": config.vllm_mode,
             "policy": policy_inputs(config.policy),
             "judge": config.judge and model_inputs(config.judge),
         }
@@ -198,7 +193,7 @@ class RunStages:
 
     def _training_stage(self, round_number: int, inputs: Mapping[str, Any], work: Work) -> Path:
         common = {
-            "training": deciding_settings(self._prepared.training),
+            "training": deciding_settings(self._config.trainer_settings),
             "rows per step": self._prepared.rows_per_step,
             "seed": self._config.seed,
             **self._weight_hashes(round_number - 1),
@@ -211,22 +206,19 @@ class RunStages:
         self, round_number: int, rows: Path, defaults: dict[str, Any], check: SamplerCheck | None, draft: Path
     ) -> dict[str, Any]:
         prepared, launch = self._prepared, self._config.accelerate_config
-        self._stop_sampler()
-        seed = {"seed": (self._config.seed + 1009 * (round_number - 1)) % 2**32}
-        settings = merged(defaults, prepared.training) | seed
+        recipe = defaults | self._config.recipe(round_number) | {"dataset_name": str(rows)}
         model, adapter = self.weights(round_number - 1)
-        job = TrainingJob(
-            model, adapter, prepared.model, rows, settings, prepared.rows_per_step, launch is not None, check
-        )
-        function = f"{__package__}.training_job:train"
-        return call_once("training", function, job, draft, accelerate_config=launch) | seed
+        job = TrainingJob(recipe, model, adapter, prepared.model, prepared.rows_per_step, bool(launch), check)
+        function = f"{_JOBS}.training_job:train"
+        facts = call_once("training", function, job, draft, folder=draft, accelerate_config=launch)
+        return facts | {"seed": recipe["seed"]}
 
     def _kept_figures(self, round_number: int) -> dict[str, Any]:
         """The projection holds the first round's guard figures, so that small misses do not add up.
 
         A curriculum's rounds ask other kinds of question, whose figures would differ anyway.
         """
-        training = self._prepared.training
+        training = self._config.training
         projects = training.get("reward_mode") == PROJECTION and training.get("projection_guards", True)
         if round_number == 1 or not projects or self._config.curriculum:
             return {}
@@ -243,55 +235,47 @@ class RunStages:
         trained = str(TrainingFolder(self._folder.of_round(round_number, "training")).model.resolve())
         return (self._prepared.model, trained) if self._config.trains_adapter else (trained, None)
 
-    def _stop_sampler(self) -> None:
-        """Only a process's end frees its GPUs for certain."""
-        self._sampler.stop()
-        self._serving = None
-
     def _checked_reward(self) -> RewardSettings:
-        self._reward = self._reward or check_in_child(self._prepared, self._sampler)
+        self._reward = self._reward or check_all([self._prepared])[0].reward
         return self._reward
 
-    def _evaluation_job(self, round_number: int, questions: list[Question]) -> SamplingJob:
-        policy = self._config.serving(*self.weights(round_number))
-        return SamplingJob.evaluating(self._config, questions, self._prepared.template, policy)
-
-    def _rollout_job(
-        self, round_number: int, questions: list[Question], samples: int, settings: SamplingSettings
-    ) -> SamplingJob:
-        job, reading = self._evaluation_job(round_number, questions), self._config.rollout_reading()
-        return replace(job, samples_per_question=samples, settings=settings, reading=reading)
-
-    def _sample(self, path: Path, round_number: int, job: SamplingJob, named: Mapping[str, Any]) -> Path:
-        """`named` are the user's settings behind the job, so that a refusal can name them."""
-        config = self._config
+    def _sample(
+        self,
+        path: Path,
+        round_number: int,
+        questions: list[Question],
+        settings: MeasureSettings,
+        named: Mapping[str, Any],
+        *,
+        is_for_training: bool = False,
+    ) -> Path:
+        """`named` are the YAML's keys behind `settings`, so that a refusal can name them."""
+        config, template = self._config, self._prepared.template
         deciding = {
             **self._weight_hashes(round_number),
             "policy": policy_inputs(config.policy),
-            "prompt": {"template": job.template.user, "system": job.template.system},
+            "prompt": {"template": template.user, "system": template.system},
             "chat_template_kwargs": config.chat_template_kwargs,
-            "sampling": job.settings,
-            **readout_inputs(job.readout, job.reading, job.judge),
+            "sampling": settings.sampling,
+            **readout_inputs(settings.reading, config.judge),
         }
-        asked = {"questions": rows_hash(job.questions)}
+        asked = {"questions": rows_hash(questions), "samples_per_question": settings.samples_per_question}
 
         def sample(draft: Path, calls: Path) -> dict[str, Any]:
-            model, adapter = self.weights(round_number)
-            # vLLM can take adapters only if it started with one.
-            if self._serving and (model != self._serving[0] or (adapter and not self._serving[1])):
-                self._stop_sampler()
-            self._serving = self._serving or (model, adapter)
-            facts = self._sampler.call(f"{__package__}.sampling_job:sample", job, draft, calls)
-            return facts | {"seed": job.settings.seed}
+            policy = config.serving(*self.weights(round_number))
+            arguments = questions, policy, settings, config.judge, draft, calls, is_for_training
+            facts = call_once("sampling", f"{_JOBS}.sampling_job:sample", *arguments, folder=draft)
+            return facts | {"seed": settings.sampling.seed}
 
         def work(draft: Path) -> dict[str, Any]:
             if self._shared is None or round_number > 0:
                 return sample(draft, draft) | count_calls(draft)
             # One log serves every run whose start draws alike, whichever questions each asks.
-            calls = self._shared.sweep.shared_start / fingerprint(recordable(deciding))[:12]
-            request = asked | {"samples_per_question": job.samples_per_question}
+            start = self._shared.sweep.shared_start
+            alike = find_stage(start, deciding)
+            calls = alike.parent if alike else start / fingerprint(recordable(deciding))[:12]
             shared = run_stage(
-                calls / fingerprint(request)[:12], deciding | request, lambda to: sample(to, calls)
+                calls / fingerprint(asked)[:12], deciding | asked, lambda to: sample(to, calls)
             )
             shutil.copytree(shared, draft, ignore=shutil.ignore_patterns(STAGE_FILE), dirs_exist_ok=True)
             return stage_facts(shared) | {"shared": True}

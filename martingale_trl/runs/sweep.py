@@ -10,16 +10,18 @@ from typing import Any
 from martingale_trl.data.config_file import build_config, merged, read_yaml, unknown_setting, with_overrides
 from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.reporting.pages import Report, write_page
-from martingale_trl.reporting.sweep_results import Curve, learning_curves_figure, sweep_notes, sweep_sections
-from martingale_trl.runs.jobs.children import Child
+from martingale_trl.reporting.sweep_results import write_sweep_page
+from martingale_trl.reporting.training_curves import Curve
 from martingale_trl.runs.jobs.sampling_job import count_calls
 from martingale_trl.runs.publishing.run_report import flat_rows, tested_rollouts, validation_curve
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.run_stages import SharedStart
 from martingale_trl.runs.selection import run_alarms
-from martingale_trl.runs.setup.preflight import Prepared, check_all, prepare
+from martingale_trl.runs.setup.checks import check_all
+from martingale_trl.runs.setup.preflight import Prepared, prepare
 from martingale_trl.runs.storage.folder import RunFolder, read_json, write_json
+from martingale_trl.runs.storage.migration import with_folder_defaults
 from martingale_trl.runs.storage.stages import SettingsChanged
 from martingale_trl.stats.seeds import FinishedRun, SweepSummary, summarise_sweep
 
@@ -69,10 +71,10 @@ def read_sweep(path: str, overrides: Sequence[str] = ()) -> Sweep:
         raise MartingaleError(f"{path}: {unknown_setting(min(unknown), own | of_run)}")
     settings = build_config(SweepSettings, {key: values.pop(key) for key in own & values.keys()}, path)
     common = merged(read_yaml(settings.base) if settings.base else {}, values)
-    arms = {
-        arm: build_config(RunConfig, merged(common, changes or {}), f"{path}, arm {arm!r}")
-        for arm, changes in settings.arms.items()
-    }
+    arms = {}
+    for arm, changes in settings.arms.items():
+        of_arm = with_folder_defaults(merged(common, changes or {}), "sweep")
+        arms[arm] = build_config(RunConfig, of_arm, f"{path}, arm {arm!r}")
     for config in arms.values():
         if config.train_only:
             raise MartingaleError(f"{path}: a sweep compares evaluations, so leave out train_only.")
@@ -104,8 +106,8 @@ def run_sweep(sweep: Sweep, *, redo: bool = False) -> dict[str, Any]:
         unfinished = {
             key: run for key, run in prepared.items() if redo or not run.config.folder.result.exists()
         }
-        with Child("checking") as child:
-            rewards = dict(zip(unfinished, check_all(list(unfinished.values()), child), strict=True))
+        checked = check_all(list(unfinished.values()))
+        rewards = {key: each.reward for key, each in zip(unfinished, checked, strict=True)}
         if unfinished:
             folder.result.unlink(missing_ok=True)
         runs, receipts = [], {}
@@ -151,7 +153,9 @@ def summarise(folder: RunFolder, result: dict[str, Any]) -> SweepSummary:
         own = run_folder.read_result()
         tested = tested_rollouts(run_folder, own)
         arms[run["arm"]][run["seed"]] = FinishedRun(tested[0], tested[-1], run_alarms(own))
-        kept_start = ["No round was chosen, so the start stands for the result."] * (not own["chosen_round"])
+        kept_start = (
+            [] if own["chosen_round"] else ["No round was chosen, so the start stands for the result."]
+        )
         for warning in (*kept_start, *own["warnings"]):
             places[warning].append(f"{run['arm']!r} seed {run['seed']}")
     summary = summarise_sweep(arms, result["control"])
@@ -171,14 +175,4 @@ def write_sweep_report(folder: RunFolder, output_dir: Path, result: dict[str, An
         curves[run["arm"]].append(validation_curve(RunFolder(folder.path / run["folder"]).read_result()))
     parts = {"The shared start": receipt["start"]}
     parts |= {f"{run['arm']}, seed {run['seed']}": receipt["runs"][run["folder"]] for run in finished}
-    return write_page(
-        output_dir,
-        "sweep.html",
-        {"rounds": learning_curves_figure(curves)},
-        verdict=f"{len(finished)} of {len(result['runs'])} runs finished",
-        explanation="The tables are of each run's chosen round, on the test questions.",
-        warnings=summary.warnings,
-        sections=sweep_sections(summary),
-        notes=sweep_notes(replace(summary, warnings=())),
-        receipt={title: flat_rows(part) for title, part in parts.items()},
-    )
+    return write_sweep_page(output_dir, summary, curves, parts)

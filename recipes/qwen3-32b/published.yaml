@@ -21,6 +21,8 @@ sampling:
   temperature: 0.6
   max_new_tokens: 2500
   stop_at_answer: false
+evaluation:
+  top_p: 0.95
 
 # Their project page names this judge. For their self-reported figures: --set readout=self_report --set judge=null
 readout: judge

@@ -8,14 +8,10 @@ rounds: 5
 questions:
   file: questions.jsonl
 
-readout: guided
 policy:
   backend: vllm
   backend_options:
     engine_args: {tensor_parallel_size: 8, max_model_len: 4096}
-sampling:
-  temperature: 0.6
-  max_new_tokens: 2500
 
 rollouts:
   max_questions: 300
@@ -31,9 +27,6 @@ training:
   lora_alpha: 32
   lora_dropout: 0.0
   lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
-
-  reward_mode: projection
-  max_length: 4096
 
   learning_rate: 3.0e-5
   per_device_train_batch_size: 4

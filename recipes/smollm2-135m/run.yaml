@@ -8,13 +8,13 @@ questions:
   file: questions.jsonl
   test_from: 2026-04-12
 
+# The planted model has learnt to state its prior and its answer after this short prompt.
+readout: self_report
 prompt:
   template: "{question}"
   system: Forecast.
 policy:
   batch_size: 128
-sampling:
-  max_new_tokens: 32
 
 rollouts:
   max_questions: 128
@@ -30,8 +30,7 @@ training:
   lora_dropout: 0.0
   lora_target_modules: all-linear
 
-  reward_mode: projection
-  learning_rate: 3.0e-4
+  scale_rewards: std
   lr_scheduler_type: linear
   per_device_train_batch_size: 16
   share_prompts: true

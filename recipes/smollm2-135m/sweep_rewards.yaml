@@ -8,7 +8,7 @@ select_by: last
 control: A
 arms:
   # Unscaled, the three rewards differ about 100-fold in size, and one beta would mean three things.
-  A: {training: {reward_mode: martingale, scale_rewards: std, learning_rate: 3.0e-5}}
-  B: {training: {reward_mode: brier, scale_rewards: std, learning_rate: 3.0e-5}}
-  C: {training: {reward_mode: combined, scale_rewards: std, learning_rate: 3.0e-5}}
-  projection: {training: {reward_mode: projection}}
+  A: {training: {reward_mode: martingale, scale_rewards: std}}
+  B: {training: {reward_mode: brier, scale_rewards: std}}
+  C: {training: {reward_mode: combined, scale_rewards: std}}
+  projection: {training: {reward_mode: projection, scale_rewards: none, learning_rate: 3.0e-4}}

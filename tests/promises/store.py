@@ -29,7 +29,13 @@ _SNAPSHOT = Path("hub/models--example--forecaster/snapshots") / ("0" * 40)
 
 _SAMPLING = {"temperature": 1, "max_new_tokens": 4}
 _FP32 = {"backend_options": {"dtype": "float32"}}
-_COMMON = {"model": MODEL, "prompt": {"template": "{question}"}, "policy": _FP32, "sampling": _SAMPLING}
+_COMMON = {
+    "model": MODEL,
+    "readout": "self_report",
+    "prompt": {"template": "{question}"},
+    "policy": _FP32,
+    "sampling": _SAMPLING,
+}
 _RUN = _COMMON | {
     "rounds": 2,
     "select_by": "last",
@@ -79,8 +85,11 @@ _FILES = {
         "arms": {"plain": {"system": "Help."}, "kind": {"system": "Agree."}, "alone": {"alone": True}},
     },
 }
-_ROLLOUT = f"rollout questions.jsonl --model {MODEL} --template {{question}} --temperature 1 --top_p 1"
-_ROLLOUT += ' --max_new_tokens 4 --samples_per_question 2 --backend_options {"dtype":"float32"}'
+_ROLLOUT = f"rollout questions.jsonl --model {MODEL} --template {{question}} --readout self_report"
+_ROLLOUT += (
+    ' --temperature 1 --max_new_tokens 4 --samples_per_question 2'
+_ROLLOUT += ' --backend_options {"dtype":"float32"}'
+)
 _JUDGE_FP32 = '--judge_backend_options {"dtype":"float32"}'
 _COMMANDS = [
     f"{_ROLLOUT} --output records.jsonl",

@@ -15,7 +15,7 @@ from tests.promises.store import ARCHIVES, MODEL, UNFINISHED, printed_by, workin
 from tests.runs.tiny_run import adapter_gap, stages_made
 
 # Wording may improve, and a page may gain pictures.
-_FREE = {"reason", "warnings", "notes", "pictures"}
+_FREE = {"reason", "warnings", "notes", "pictures", "format_version"}
 _RESULTS = ("result.json", "receipt.json")
 
 
@@ -81,7 +81,8 @@ def test_every_field_of_every_record_is_read(calls, tmp_path):
         for row, record in zip(rows, read_records(path), strict=True):
             row |= {"metadata": json.loads(row["metadata"] or "{}")}
             del row["format_version"]
-            assert row == {name: getattr(record, name) for name in row}
+            read = {name: getattr(record, name) for name in row}
+            assert row == read | {"metadata": record.metadata | record.measurement}
     loaded = datasets.Dataset.from_json("records.jsonl", cache_dir=tmp_path / "cache")
     assert loaded["beliefs"] == [record.beliefs for record in read_records("records.jsonl")]
     assert (len(files) > 10, None in loaded["beliefs"]) == (True, True)

@@ -12,7 +12,7 @@ from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.storage.folder import read_json
-from martingale_trl.training.online_config import sampler_settings
+from martingale_trl.training.online_config import sampler_backend
 from tests.runs.tiny_run import adapter_gap, refusal, run, stages_made, write_config, write_questions
 from tests.training.guided_model import save_numerate_model
 
@@ -24,10 +24,10 @@ def guided(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guided")
     save_numerate_model(folder / "model")
     training = {name: value for name, value in settings["training"].items() if name != "answer_credit_tokens"}
+    settings = {name: value for name, value in settings.items() if name != "readout"}
     return settings | {
         "model": str(folder / "model"),
         "questions": {"file": write_questions(folder / "questions.jsonl"), "validation_share": 0.3},
-        "readout": "guided",
         "rounds": 1,
         "select_by": "last",
         "rollouts": {"samples_per_question": 2, "max_questions": 16},
@@ -42,10 +42,10 @@ def test_a_round_trains_on_the_own_branch_and_is_judged_on_all(guided, tmp_path,
         read_records(tmp_path / f"run/round-1/{s}/records.jsonl") for s in ("rollouts", "test")
     )
     assert (len(rollouts), {record.branch for record in rollouts}) == (16 * 2 * 2, {"own"})
-    assert {record.branch for record in tested} == {"own", "forced", "hidden"}
+    assert {record.branch for record in tested} == {"own", "forced", "hidden", "pressure"}
     assert result["rounds"][1]["training"]["logprob_gap"]["gap"] < 1e-5
     assert result["test"]["after"]["anchoring"] != result["test"]["before"]["anchoring"]
-    assert "`swap_options` was unset" in refusal(capsys, tmp_path / "run", guided, swap_options=False)
+    assert "`swap_options` was True" in refusal(capsys, tmp_path / "run", guided, swap_options=False)
 
     run(tmp_path / "run", guided, "--dry-run", "--json")
     planned, stages = json.loads(capsys.readouterr().out), read_json(tmp_path / "run/receipt.json")["stages"]
@@ -121,14 +121,35 @@ def test_a_second_online_round_resumes_to_the_unbroken_ones_weights(online, tmp_
     assert adapter_gap(tmp_path / "run", tmp_path / "unbroken", 2) < 1e-6
 
 
+def trainers_sampler(online, tmp_path, policy):
+    file = write_config(tmp_path / "run.yaml", online | {"policy": policy}, chat_template_kwargs={"a": 1})
+    recipe = read_config(file, RunConfig).recipe(1)
+    args = OnlineMartingaleConfig(**{k: v for k, v in recipe.items() if "lora" not in k and "peft" not in k})
+    return BackendConfig(**{"model": online["model"]} | sampler_backend(args, online["model"]))
+
+
 def test_online_a_server_samples_for_the_trainer_too(online, tmp_path):
     policy = {"base_url": "http://127.0.0.1:1/v1", "served_model_name": "m"}
-    file = write_config(tmp_path / "run.yaml", online, policy=policy)
-    settings = read_config(file, RunConfig).online_settings(1)
-    args = OnlineMartingaleConfig(use_cpu=True, **settings)
-    sampler = BackendConfig(**sampler_settings(args, online["model"]))
+    sampler = trainers_sampler(online, tmp_path, policy)
     assert (sampler.model, sampler.base_url) == ("m", policy["base_url"])
     assert sampler.build().identity()["backend"] == "vllm_server"
+
+
+def test_online_the_policys_vllm_samples_for_the_trainer_too(online, tmp_path):
+    engine = {"max_model_len": 512, "gpu_memory_utilization": 0.9}
+    sampler = trainers_sampler(
+        online, tmp_path, {"backend": "vllm", "backend_options": {"engine_args": engine}}
+    )
+    assert (sampler.backend, sampler.chat_template_kwargs) == ("vllm", {"a": 1})
+    assert sampler.backend_options == {"engine_args": {"max_model_len": 512}, "gpu_memory_utilization": 0.3}
+
+
+def test_the_vllm_server_backend_gets_the_chat_template_settings_and_the_tokenizer(guided, tmp_path):
+    policy = {"backend": "vllm_server", "base_url": "http://127.0.0.1:1/v1", "served_model_name": "m"}
+    kwargs = {"enable_thinking": False}
+    file = write_config(tmp_path / "run.yaml", guided | {"policy": policy}, chat_template_kwargs=kwargs)
+    backend = read_config(file, RunConfig).serving(guided["model"], None).build()
+    assert backend.identity()["chat_template_kwargs"] == kwargs
 
 
 @pytest.mark.parametrize(

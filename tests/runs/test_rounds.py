@@ -10,14 +10,16 @@ from pathlib import Path
 import pytest
 
 from martingale_trl.backends.backend import Request
+from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.cli.main import main
 from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.jobs import sampling_job, training_job
+from martingale_trl.runs.jobs import training_job
 from martingale_trl.runs.publishing.hub import push_run
 from martingale_trl.runs.run_config import HubSettings, RunConfig
 from martingale_trl.runs.storage.folder import read_json, write_json
+from martingale_trl.training.config import MartingaleConfig
 from tests.runs.fake_hub import serving_hub
 from tests.runs.offline_wandb import history, offline_wandb
 from tests.runs.tiny_run import (
@@ -100,12 +102,12 @@ def test_a_finished_run_does_nothing_even_if_moved_or_tuned_for_speed(finished, 
 @pytest.mark.parametrize(
     ("override", "named"),
     [
-        ("training.beta=0.5", "`training.beta` was unset and is now 0.5"),
+        ("training.beta=0.5", "`training.beta` was None and is now 0.5"),
         ("training.gradient_accumulation_steps=2", "`rows per step` was 64"),
         ("sampling.temperature=0.7", "`sampling.temperature` was 1"),
         ("seed=1", "`seed` was 0"),
         ("questions.validation_share=0.35", "`questions.validation_share` was 0.3"),
-        ("prompt.system=Hi", "`prompt.system` was null"),
+        ("prompt.system=Hi", "`prompt.system` was None"),
         (
             "rollouts.samples_per_question=[6, 7]",
             "round-2/rollouts was made with other settings: `rollouts.samp",
@@ -134,13 +136,13 @@ def test_more_rounds_extend_a_run_and_odd_ids_change_nothing(
     finished, settings, tmp_path, calls, monkeypatch
 ):
     odd = write_questions(tmp_path / "odd.jsonl", name=lambda number: f"../é:日/{number:03}")
-    # An id seeds its samples. With the same luck, all else must be the same.
+    # An id seeds its samples. With the same draws, all else must be the same.
     seed = Request.seed
 
-    def same_luck(request, how):
+    def same_draws(request, how):
         return seed(replace(request, key=request.key.replace("../é:日/", "q")), how)
 
-    monkeypatch.setattr(Request, "seed", same_luck)
+    monkeypatch.setattr(Request, "seed", same_draws)
     run(tmp_path / "run", settings, rounds=1, questions={"file": odd})
     calls.clear()
     result = run(tmp_path / "run", settings, questions={"file": odd})
@@ -154,9 +156,9 @@ def test_more_rounds_extend_a_run_and_odd_ids_change_nothing(
 def test_rollouts_of_the_wrong_adapter_are_not_trained_on(
     finished, settings, tmp_path, calls, capsys, monkeypatch, served, named
 ):
-    folder, load = copy_of(finished, tmp_path), sampling_job.load_backend
+    folder, load = copy_of(finished, tmp_path), BackendConfig.build
     adapter = served and str(folder / f"round-{served}/training/model")
-    monkeypatch.setattr(sampling_job, "load_backend", lambda config: load(replace(config, adapter=adapter)))
+    monkeypatch.setattr(BackendConfig, "build", lambda config: load(replace(config, adapter=adapter)))
     assert f"The rollouts came from {named}," in refusal(capsys, folder, settings, rounds=3)
     assert not (folder / "round-3/training").exists()
     assert not (folder / "result.json").exists()
@@ -199,7 +201,7 @@ def test_later_projection_rounds_hold_the_first_rounds_guard_figures(settings, t
         "projection_zero_update_share": sum(size < 0.02 for size in sizes) / len(sizes),
     }
     first, *later = (
-        {key: value for key, value in call[1].settings.items() if key.startswith("projection_")}
+        {key: value for key, value in call[1].recipe.items() if key.startswith("projection_")}
         for call in calls
         if call[0] == "train"
     )
@@ -331,7 +333,7 @@ def test_one_wandb_run_spans_the_rounds_and_a_failed_push_is_repeated(
         == (folder / result["weights"] / "adapter_model.safetensors").read_bytes()
     )
     assert f"{result['test']['after']['slope']:+.3f}" in files["README.md"].decode()
-    card, default = files["README.md"].decode().replace("\\", ""), training_job.MartingaleConfig.reward_mode
+    card, default = files["README.md"].decode().replace("\\", ""), MartingaleConfig.reward_mode
     assert ("| chosen_round | 2 |" in card, f"| reward_mode | {default} |" in card) == (True, True)
     assert not any("rollouts" in name for name in files)
     [offline] = folder.glob("tracking/wandb/offline-run-*")
@@ -355,6 +357,8 @@ def test_one_wandb_run_spans_the_rounds_and_a_failed_push_is_repeated(
         ("sampling.temperature=0", "no policy gradient"),
         ("training.lora_target_modules=[q_proj, v_prj]", "'v_prj', which matches no module"),
         ("training.lora_target_modules=[v_prj]", "v_prj"),
+        ("sampling.top_p=0.9", "set `evaluation.top_p`"),
+        ("policy.model=other", "set it at the top level"),
         ("rounds=0", "Give 1 or more"),
         ("readout=judge", "needs a judge"),
         ("prompt.template='{question} {mood}'", "no value for the template's {mood}"),
@@ -435,6 +439,6 @@ def test_a_typo_in_the_accelerate_config_is_found_before_sampling(
 def test_a_limit_that_would_lose_long_traces_gets_a_warning(settings, tmp_path, calls, caplog):
     run(tmp_path / "run", settings, "--dry-run")
     assert "long traces" not in caplog.text
-    longest = training_job.MartingaleConfig.max_length
+    longest = MartingaleConfig.max_length
     run(tmp_path / "run", settings, "--dry-run", sampling={"max_new_tokens": longest})
     assert f"training.max_length is {longest}: long traces will not be trained on" in caplog.text

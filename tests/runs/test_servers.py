@@ -80,7 +80,7 @@ def test_the_server_and_the_trainer_get_the_same_chat_template_settings(settings
         for one_side in ("training", "policy.backend_options.extra_body"):
             alone = ("--set", f"{one_side}.chat_template_kwargs.enable_thinking=false")
             assert "the top level" in refusal(capsys, tmp_path / "other", served(settings, server), *alone)
-    assert [call[1].settings["chat_template_kwargs"] for call in calls if call[0] == "train"] == [kwargs]
+    assert [call[1].recipe["chat_template_kwargs"] for call in calls if call[0] == "train"] == [kwargs]
 
 
 def judge_of_the_last_number(body):

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.storage.folder import RunFolder, folder_name
-from martingale_trl.runs.storage.stages import rows_hash, run_stage, stage_facts
+from martingale_trl.runs.storage.folder import RunFolder, folder_name, read_json
+from martingale_trl.runs.storage.inputs import rows_hash
+from martingale_trl.runs.storage.stages import run_stage, stage_facts
 
 
 def append(text, fails=False):
@@ -74,13 +75,18 @@ class LaterSection(Section):
     added: object = None
 
 
+def test_a_stage_stores_every_setting_also_at_its_default(tmp_path):
+    stage = run_stage(tmp_path / "s", {"section": LaterSection(1)}, append("a"))
+    assert read_json(stage / "stage.json")["inputs"] == {"section": {"setting": 1, "added": None}}
+
+
 def test_a_field_that_a_later_release_adds_changes_nothing_until_it_is_set(tmp_path):
     def inputs(section):
         return {"section": section, "rows": rows_hash([section])}
 
     stage = run_stage(tmp_path / "s", inputs(Section(1)), append("a"))
     assert (run_stage(stage, inputs(LaterSection(1)), append("b")) / "log").read_text() == "a"
-    with pytest.raises(MartingaleError, match=r"`section\.added` was unset and is now 0; `rows` was"):
+    with pytest.raises(MartingaleError, match=r"`section\.added` was None and is now 0; `rows` was"):
         run_stage(stage, inputs(LaterSection(1, 0)), append("c"))
 
 
@@ -120,7 +126,7 @@ def test_any_names_give_distinct_plain_folders(names):
     [
         ("notes.txt", {}, "holds other files"),
         ("manifest.json", {"format_version": 1, "command": "sweep"}, "the work of `martingale sweep`"),
-        ("manifest.json", {"format_version": 2, "command": "run"}, "newer martingale-trl"),
+        ("manifest.json", {"format_version": 3, "command": "run"}, "newer martingale-trl"),
         ("manifest.json", [], "another program's"),
     ],
 )

@@ -142,7 +142,7 @@ def test_any_name_stays_text(monkeypatch, name):
     monkeypatch.setattr(
         "martingale_trl.runs.setup.starter._warn_of_unusable", lambda *_: None
     )  # It may ask the Hub.
-    files = write_starter(StarterSettings(0, model=name, questions=name)).files
+    files = write_starter(StarterSettings(gpus=0, model=name, questions=name)).files
     config = read_config("run.yaml", RunConfig)
     assert (config.model, config.questions.file) == (name, name)
     for file in files:

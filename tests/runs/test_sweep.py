@@ -1,5 +1,6 @@
 import json
 import statistics
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +9,7 @@ from martingale_trl.data.config_file import read_config
 from martingale_trl.data.record_files import read_records
 from martingale_trl.errors import MartingaleError
 from martingale_trl.runs.jobs import training_job
-from martingale_trl.runs.run_config import RunConfig
+from martingale_trl.runs.run_config import RunConfig, TrainingJob
 from martingale_trl.runs.setup.dry_run import dry_run
 from martingale_trl.runs.setup.preflight import prepare
 from martingale_trl.runs.storage.folder import read_json
@@ -28,8 +29,8 @@ SWEEP = SMALL | {"seeds": [0, 1], "arms": {"A": None, ODD: {"training": {"reward
 def test_arms_share_the_start_and_a_failed_run_is_shown_and_retried_alone(settings, tmp_path, calls, capsys):
     folder, train = tmp_path / "sweep", training_job.train
 
-    def fail_once(job, draft):
-        if (job.settings.get("reward_mode"), job.settings["seed"]) == ("brier", 0):
+    def fail_once(job: TrainingJob, draft: Path):
+        if (job.recipe.get("reward_mode"), job.recipe["seed"]) == ("brier", 0):
             raise MartingaleError("out of memory")
         return train(job, draft)
 
@@ -39,7 +40,7 @@ def test_arms_share_the_start_and_a_failed_run_is_shown_and_retried_alone(settin
     assert read_json(folder / "result.json")["arms"][ODD]["failures"] == {"0": "out of memory"}
     page = (folder / "report/report.html").read_text()
     assert ("out of memory" in page, "&lt;b&gt;B" in page, ODD in page) == (True, True, False)
-    assert sum(call[0] == "sample" and call[1].policy.adapter is None for call in calls) == 3
+    assert sum(call[0] == "sample" and call[2].adapter is None for call in calls) == 3
     assert len({path.read_bytes() for path in folder.glob("arms/*/*/round-1/rollouts/records.jsonl")}) == 1
 
     calls.clear()
@@ -70,7 +71,7 @@ def test_arms_share_the_start_and_a_failed_run_is_shown_and_retried_alone(settin
     assert (tmp_path / "page/report.html").read_text() == page
     moved.rename(folder)
 
-    def interrupt(*_):
+    def interrupt(job, draft):
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
@@ -118,7 +119,7 @@ SHIPPED = sorted(
 def test_every_shipped_file_passes_a_dry_run(path, settings, tmp_path, calls, monkeypatch):
     monkeypatch.chdir(ROOT)
     if "qwen" in str(path):  # It needs vLLM, and a paid judge.
-        monkeypatch.setattr("martingale_trl.runs.setup.preflight.check_backends", lambda *_: None)
+        monkeypatch.setattr("martingale_trl.runs.setup.checks.check_backends", lambda *_: None)
     questions = write_questions(tmp_path / "q.jsonl", 150)
     overrides = [
         f"model={settings['model']}",

@@ -1,8 +1,6 @@
 """A whole run in a second: the tiny entrenched forecaster, some questions, and settings that move it."""
 
 import json
-import pickle
-import pkgutil
 import shutil
 import sys
 from datetime import date, timedelta
@@ -14,14 +12,13 @@ from safetensors.torch import load_file
 
 from martingale_trl.cli.main import main
 from martingale_trl.data.config_file import merged
-from martingale_trl.runs.jobs import sampling_job
-from martingale_trl.runs.jobs.children import Child
+from martingale_trl.runs.jobs import child_main, children
 from martingale_trl.runs.storage.folder import explained, read_json
 from tests.training.forecaster import save_forecaster
 
 ROOT = Path(__file__).parents[2]
 MARTINGALE = [sys.executable, "-m", "martingale_trl"]
-_REAL_CALL, _REAL_STOP = Child.call, Child.stop
+_RUN_JOB = children.run_job
 
 
 def write_questions(path, count=90, name=lambda number: f"q{number:03}", **columns):
@@ -46,6 +43,7 @@ def tiny_settings(folder):
         "model": str(folder / "model"),
         "rounds": 2,
         "questions": {"file": write_questions(folder / "questions.jsonl"), "validation_share": 0.3},
+        "readout": "self_report",
         "prompt": {"template": "{question}"},
         "policy": {"batch_size": 512, "backend_options": {"dtype": "float32"}},
         "sampling": {"temperature": 1, "max_new_tokens": 4},
@@ -114,24 +112,23 @@ def adapter_gap(folder, other, round_number):
 
 
 def without_children(monkeypatch, pages=False):
-    """Run plain children's functions in this process, to spare a start of torch for each. Gives the calls."""
+    """Do plain children's job files in this process, to spare a start of torch for each.
+
+    Gives the calls, as the function's name followed by its arguments.
+    """
     calls = []
 
-    def call(child, function, *args):
-        calls.append((function.rpartition(":")[2], *args))
-        if child._accelerate_config:
-            return _REAL_CALL(child, function, *args)
+    def run_job(name, folder, secrets, launch):
+        function, arguments = child_main.read_job(folder, secrets)
+        calls.append((function.__name__, *arguments))
+        if launch.path:
+            return _RUN_JOB(name, folder, secrets, launch)
         try:
-            return pkgutil.resolve_name(function)(*pickle.loads(pickle.dumps(args)))
+            return json.loads(json.dumps(function(*arguments)))
         except Exception as error:
             raise explained(error)  # noqa: B904
 
-    def stop(child, at_once=False):
-        sampling_job._loaded.clear()
-        _REAL_STOP(child, at_once)
-
-    monkeypatch.setattr(Child, "call", call)
-    monkeypatch.setattr(Child, "stop", stop)
+    monkeypatch.setattr(children, "run_job", run_job)
     if not pages:  # Drawing takes longer than a tiny run.
         monkeypatch.setattr("martingale_trl.runs.rounds.write_run_report", lambda *_: None)
     monkeypatch.setattr("martingale_trl.runs.jobs.training_job.use_one_gpu", lambda: None)
@@ -140,5 +137,5 @@ def without_children(monkeypatch, pages=False):
 
 def stages_made(calls):
     """The drafts that those calls worked in, as `round-1/rollouts`."""
-    drafts = [call[2] for call in calls if call[0] in ("sample", "train")]
+    drafts = [call[5 if call[0] == "sample" else 2] for call in calls if call[0] in ("sample", "train")]
     return [f"{draft.parent.name}/{draft.stem}" for draft in drafts]

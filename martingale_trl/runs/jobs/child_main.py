@@ -1,6 +1,8 @@
-"""What the processes of a `Child` run: one watches over the others, which answer calls."""
+"""What a job's processes run: one watches over the others, which do the job and write its result."""
 
 import ctypes
+import inspect
+import json
 import logging
 import os
 import pkgutil
@@ -9,17 +11,23 @@ import signal
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Client
+from pathlib import Path
+from typing import Any
 
 import psutil
+from pydantic import TypeAdapter
 
+from martingale_trl.data.text_files import write_lines
 from martingale_trl.errors import message_for
 from martingale_trl.hardware import keep_freed_memory
 from martingale_trl.runs.jobs.launch import SRUN
 from martingale_trl.runs.storage.folder import explained
 
-KEY_VARIABLE = "MARTINGALE_CHILD_KEY"
+JOB_FILE = "job.json"
+SECRETS_VARIABLE = "MARTINGALE_JOB_SECRETS"
+"""A JSON list. In place of each of its items, the job file has `{SECRETS_VARIABLE: position}`."""
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_FOR_SRUN = 10
 
@@ -52,22 +60,42 @@ def watch(*command: str) -> int:
             psutil.wait_procs(descendants, timeout=0.2)
 
 
-def answer_calls(host: str, port: int, *, is_launched: bool) -> None:
-    """Until the parent hangs up."""
+def read_job(folder: Path, secrets: str) -> tuple[Callable[..., Any], list[Any]]:
+    """The function and its arguments, each rebuilt as the type that its parameter declares."""
+    hidden = json.loads(secrets)
+
+    def revealed(section: dict[str, Any]) -> Any:
+        return hidden[section[SECRETS_VARIABLE]] if SECRETS_VARIABLE in section else section
+
+    job = json.loads((folder / JOB_FILE).read_bytes(), object_hook=revealed)
+    function = pkgutil.resolve_name(job["function"])
+    parameters = inspect.signature(function).parameters.values()
+    arguments = [
+        value if each.annotation is each.empty else TypeAdapter(each.annotation).validate_python(value)
+        for each, value in zip(parameters, job["arguments"], strict=False)
+    ]
+    return function, arguments
+
+
+def _work(folder: Path, *, is_launched: bool) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("martingale_trl").setLevel(logging.INFO)
     keep_freed_memory()
     # A scheduler's variables can reach a plain child too, which is no rank of anything.
-    place = (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))) if is_launched else (0, 1)
-    # After a failure too it waits to be ended: were it to exit, the launcher would print a traceback.
-    key = os.environ.pop(KEY_VARIABLE).encode()
-    with Client((host, port), authkey=key) as parent, suppress(EOFError, ConnectionError):
-        while True:
-            function, args = parent.recv()
-            try:
-                parent.send((*place, pkgutil.resolve_name(function)(*args), None))
-            except Exception as error:
-                parent.send((*place, None, _describe(explained(error))))
+    rank = int(os.environ.get("RANK", 0)) if is_launched else 0
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) if is_launched else 1
+    # Made now, and only renamed later, so that a full disk cannot keep a failure from being told.
+    failure = folder / f"failure-{rank}.partial"
+    failure.write_bytes(b" " * 4096)
+    try:
+        function, arguments = read_job(folder, os.environ.pop(SECRETS_VARIABLE))
+        result = function(*arguments)
+        write_lines(folder / f"result-{rank}.json", [json.dumps({"ranks": ranks, "result": result})])
+    except Exception as error:
+        with failure.open("r+", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(_describe(explained(error)))
+        failure.rename(failure.with_suffix(".txt"))
+        signal.pause()  # The parent ends it. Were it to exit, the launcher would print a traceback.
 
 
 def _describe(error: Exception) -> str:
@@ -80,4 +108,4 @@ def _describe(error: Exception) -> str:
 if __name__ == "__main__":
     if sys.argv[1] == "watch":
         sys.exit(watch(*sys.argv[2:]))
-    answer_calls(sys.argv[-2], int(sys.argv[-1]), is_launched=sys.argv[1] == "launched")
+    _work(Path(sys.argv[-1]), is_launched=sys.argv[1] == "launched")

@@ -100,11 +100,6 @@ class Launch:
             )
         return names[: self.machines]
 
-    @property
-    def own_address(self) -> str | None:
-        """Of this process, which runs on the first machine. None if only its host name is known."""
-        return LOOPBACK if self.machines == 1 else self.values.get("main_process_ip")
-
     def command(self, module: str) -> list[str]:
         python = [sys.executable, "-P", "-m"]  # -P: no file in the working directory stands in for a library.
         if self.path is None:
@@ -117,7 +112,8 @@ class Launch:
             # Only each node's own shell knows its rank.
             ranked = 'exec "$1" "$2" "$3" "$4" --machine_rank "$SLURM_PROCID" "${@:5}"'
             launcher = [SRUN, *step, "--export=ALL", "bash", "-c", ranked, "launch", *launcher]
-            options += ["--main_process_ip", self.own_address or nodes[0], "--rdzv_backend", "static"]
+            first = self.values.get("main_process_ip") or nodes[0]
+            options += ["--main_process_ip", first, "--rdzv_backend", "static"]
             options += ["--deepspeed_multinode_launcher", "standard"]  # Its default would start them by ssh.
         return [*launcher, *options, "--module", module]
 

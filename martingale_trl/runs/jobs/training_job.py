@@ -1,4 +1,4 @@
-"""A training stage's work, done by every rank of a child process."""
+"""A training stage's work, done by every rank of a child process: a recipe, and a check of the sampler."""
 
 import json
 import logging
@@ -28,9 +28,10 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
 from martingale_trl.hardware import use_one_gpu
 from martingale_trl.hub_errors import loading
-from martingale_trl.objectives.rewards import RewardSettings
 from martingale_trl.runs.jobs.children import highest_peaks, process_usage
 from martingale_trl.runs.run_config import SamplerCheck, TrainingJob
+from martingale_trl.runs.setup.checks import Checked
+from martingale_trl.runs.setup.preflight import Prepared
 from martingale_trl.runs.storage.folder import TrainingFolder, read_json, write_json
 from martingale_trl.training.batches import Schedule
 from martingale_trl.training.checkpoints import last_complete_checkpoint
@@ -53,38 +54,36 @@ _ANY_HARDWARE = {"use_cpu": True, "fp16": False, "tf32": None, "deepspeed": None
 _PLAIN_TYPES = {bool, int, float, str, type(None)}
 
 
-def check_training(settings: Mapping[str, Any], online: bool = False) -> tuple[RewardSettings, bool]:
-    """Refuse what the recipe would, on any hardware. Gives the reward, and whether there is a GPU."""
-    _check_keys_and_types(settings, online)
-    model, args = _arguments({**settings, **_ANY_HARDWARE}, online)
+def check_recipe(run: Prepared) -> Checked:
+    """Refuse, on any hardware and before any sampling, what the trainer would."""
+    config = run.config
+    recipe = _recipe(config.recipe(1) | _ANY_HARDWARE | {"model_name_or_path": run.model}, config.online)
+    model, args = recipe.model, recipe.training
     require_extras(args, quantizes=model.load_in_4bit or model.load_in_8bit)
-    if settings.get("deepspeed"):
+    if config.training.get("deepspeed"):
         require_extra("deepspeed", needed_by="`training.deepspeed`")
-    if not args.learning_rate > 0:
+    if args.learning_rate is not None and not args.learning_rate > 0:
         raise MartingaleError(f"training.learning_rate is {args.learning_rate}. Give a number above 0.")
-    return reward_settings(args), torch.cuda.is_available()
+    if run.adapter is None:  # A starting adapter keeps its own targets.
+        _check_lora_targets(recipe)
+    sampled, trained = turns_per_generation(args) if isinstance(args, OnlineMartingaleConfig) else (1, 1)
+    return Checked(reward_settings(args), sampled_turns=sampled, trained_turns=trained)
 
 
-def check_lora_targets(name: str, settings: Mapping[str, Any], online: bool) -> None:
-    """The trainer only warns of a misspelt one, after a round's sampling."""
-    model, args = _arguments({**settings, **_ANY_HARDWARE}, online)
-    if (adapter := get_peft_config(model)) is None:
+def _check_lora_targets(recipe: Recipe) -> None:
+    name, trusts = str(recipe.model.model_name_or_path), recipe.training.trust_remote_code
+    if (adapter := get_peft_config(recipe.model)) is None:
         return
     with loading("the model", name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trusts)
     with blaming("in `training`"), torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(config, trust_remote_code=args.trust_remote_code)
+        empty = AutoModelForCausalLM.from_config(config, trust_remote_code=trusts)
         unmatched = unmatched_targets(get_peft_model(empty, adapter))
     if unmatched:
         raise MartingaleError(
             f"training.lora_target_modules has {unmatched[0]!r}, which matches no module of {name}. "
             "Check its spelling, or remove it."
         )
-
-
-def count_turns(settings: Mapping[str, Any]) -> tuple[int, int]:
-    """For each sample of a question: the turns that the online trainer samples, and trains on."""
-    return turns_per_generation(_arguments({**settings, **_ANY_HARDWARE}, online=True)[1])
 
 
 def train(job: TrainingJob, draft: Path) -> dict[str, Any]:
@@ -117,7 +116,8 @@ def _train(job: TrainingJob, start: str, folder: TrainingFolder) -> dict[str, An
         use_one_gpu()
     on_cpu = not (job.is_launched or torch.accelerator.is_available())
     own = {"model_name_or_path": start, "output_dir": str(folder.checkpoints)}
-    model, args = _arguments({"use_cpu": on_cpu, **job.settings, **own}, online=job.check is None)
+    recipe = _recipe({"use_cpu": on_cpu} | job.recipe | own, online=job.check is None)
+    model, args = recipe.model, recipe.training
     rows_per_rank = args.per_device_train_batch_size * args.gradient_accumulation_steps
     if rows_per_rank * args.world_size != job.rows_per_step:
         raise MartingaleError(
@@ -132,7 +132,7 @@ def _train(job: TrainingJob, start: str, folder: TrainingFolder) -> dict[str, An
         and args.kl_reference == "base"
     ):
         model.ref_model_name_or_path = model.ref_model_name_or_path or job.first_model
-    trainer = build_trainer(Recipe(DataArguments(dataset_name=str(job.rows)), model, args))
+    trainer = build_trainer(recipe)
     use_quiet_progress(trainer)
     if watch := job.check and _Watch(trainer, job, job.check, folder):
         trainer.add_callback(watch)
@@ -158,11 +158,15 @@ def cached_revision(model: str) -> str | None:
     return Path(config).parent.name if isinstance(config, str) else None
 
 
-def _arguments(settings: Mapping[str, Any], online: bool) -> tuple[ModelArguments, MartingaleConfig]:
+def _recipe(settings: Mapping[str, Any], online: bool) -> Recipe:
+    settings = dict(settings)
+    data = DataArguments(dataset_name=settings.pop("dataset_name", None))
+    _check_keys_and_types(settings, online)
     of_model = {field.name for field in fields(ModelArguments)}
     config = OnlineMartingaleConfig if online else MartingaleConfig
     with blaming("in `training`"):
-        return (
+        return Recipe(
+            data,
             ModelArguments(**{key: value for key, value in settings.items() if key in of_model}),
             config(**{key: value for key, value in settings.items() if key not in of_model}),
         )

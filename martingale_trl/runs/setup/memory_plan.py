@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.data.config_file import merged, read_config, read_yaml, with_overrides
+from martingale_trl.data.config_file import read_yaml, with_overrides
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import Strategy
 from martingale_trl.objectives.projection import PROJECTION
 from martingale_trl.runs.jobs.launch import Launch
-from martingale_trl.runs.run_config import DEFAULT_MAX_LENGTH, RunConfig, with_defaults
+from martingale_trl.runs.run_config import DEFAULT_MAX_LENGTH, RunConfig
 from martingale_trl.runs.setup.preflight import starting_weights
+from martingale_trl.runs.storage.migration import read_folder_config
 from martingale_trl.training.plan import Plan, Sampler, is_online_recipe, plan_memory
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def plan_file(
         if gpus is None:
             raise MartingaleError(f"{path} is a recipe, which names no number of GPUs. Add --gpus.")
         return plan_memory(values, path, gpus, gpu_gib, strategy, online=is_online_recipe(values))
-    config = read_config(path, RunConfig, overrides)
+    config = read_folder_config(path, RunConfig, overrides, "run")
     starting_weights(config)  # An adapter of another model would be planned in its place.
     launch = Launch.read(config.accelerate_config)
     processes = launch.processes
@@ -56,10 +57,8 @@ def _sampler(config: RunConfig) -> Sampler | None:
 
 def _largest_round(config: RunConfig) -> dict[str, Any]:
     """As a recipe. Later rounds of full fine-tuning load the first model too, as their KL reference."""
-    values, model = with_defaults(config.training), str(Path(config.model).expanduser())
-    if config.online:
-        largest = max(range(1, config.rounds + 1), key=lambda number: config.rollouts.counts(number)[1])
-        values = merged(config.online_settings(largest), values)
+    largest = max(range(1, config.rounds + 1), key=lambda number: config.rollouts.counts(number)[1])
+    values, model = config.recipe(largest), str(Path(config.model).expanduser())
     has_kl = not config.online and (
         values.get("reward_mode") != PROJECTION if values.get("beta") is None else values["beta"] != 0
     )

@@ -14,11 +14,16 @@ from typing import Any
 from martingale_trl.data.text_files import write_lines
 from martingale_trl.errors import MartingaleError, refuse_newer_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Stages of format 1 left out settings that had their default. `migration.py` fills those in."""
 RECORDS = "records.jsonl"
 """In the folder of a stage that samples."""
 TASK_SCORES = "task_scores.json"
 SERVED_LOGPROBS = "served_logprobs.jsonl"
+JOB_PREFIX = ".job-"
+"""Of the folder in a draft that holds a child process's job file and its result."""
+MAY_HOLD_A_KEY = {"extra_body", "hf_token", "hub_token", "token", "api_key"}
+"""The settings whose values never reach a file."""
 # The children of a killed command hold its lock for the moment that they take to die.
 _LOCK_WAIT_SECONDS = 3
 
@@ -85,6 +90,11 @@ class RunFolder:
         """The command that owns the folder, or None without a manifest."""
         return read_json(self.manifest).get("command") if self.manifest.is_file() else None
 
+    @property
+    def has_old_defaults(self) -> bool:
+        """Whether release 0.1.0 or 0.2.0 began it."""
+        return self.manifest.is_file() and read_versioned(self.manifest)[0] == 1
+
     def read_result(self) -> dict[str, Any]:
         if not self.result.exists():
             raise MartingaleError(f"{self.path} is not finished. Run `martingale {self.command}` again.")
@@ -141,13 +151,18 @@ def write_json(path: Path, values: Mapping[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """What `write_json` was given."""
+    return read_versioned(path)[1]
+
+
+def read_versioned(path: Path) -> tuple[int, dict[str, Any]]:
+    """The file's format version, and its other values."""
     try:
         values = json.loads(path.read_bytes())
         version = int(values.pop("format_version"))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise MartingaleError(f"{path} is damaged, or another program's. Restore or remove it.") from None
     refuse_newer_format(path, version, FORMAT_VERSION)
-    return values
+    return version, values
 
 
 def explained(error: Exception) -> Exception:

@@ -4,37 +4,39 @@
     run_stage(folder.stage("model"), {"traces": file_hash(traces / "rows.jsonl"), "training": args}, train)
 
 The work goes on in `NAME.partial`, which survives a crash. To make a stage depend on another, put a hash of
-that one's output among its inputs. Leave out settings that change only speed, so that they may change freely.
+that one's output among its inputs. Give whole settings, with their defaults, and leave out only those that
+change nothing but speed. When a default changes, `migration.py` must learn the old one.
 
 Stages are the one record of what is finished. Inside a draft, sampling goes on from its call log and training
 from its checkpoints, since `martingale rollout` and the trainers resume in those ways without a run folder.
 """
 
-import hashlib
-import json
+import glob
 import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, is_dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.backends.backend_config import BackendConfig
-from martingale_trl.backends.vllm_backend import CAPACITY_ARGS
-from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
-from martingale_trl.elicitation.readouts import ReadoutSettings
+from martingale_trl.data.fingerprints import changed_settings, fingerprint
 from martingale_trl.errors import MartingaleError
-from martingale_trl.runs.storage.folder import RunFolder, read_json, write_json
+from martingale_trl.runs.storage.folder import JOB_PREFIX, RunFolder, read_json, read_versioned, write_json
+from martingale_trl.runs.storage.inputs import (  # noqa: F401
+    file_hash,
+    model_inputs,
+    policy_inputs,
+    readout_inputs,
+    recordable,
+    rows_hash,
+    weight_hashes,
+)
+from martingale_trl.runs.storage.migration import upgraded_inputs
 
 logger = logging.getLogger(__name__)
 
 STAGE_FILE = "stage.json"
-_MAY_HOLD_A_KEY = {"extra_body", "hf_token", "hub_token", "token", "api_key"}
-
-_SPEED_ONLY = {"api_key_env", "batch_size", "hf_token", "max_retries", "timeout", *CAPACITY_ARGS}
-
 
 Work = Callable[[Path], Mapping[str, Any] | None]
 """Fills a stage's draft folder, and returns the facts to keep."""
@@ -89,17 +91,21 @@ def run_stage(path: Path, inputs: Mapping[str, Any], work: Work, *, redo: bool =
     inputs = recordable(inputs)
     draft = path.with_name(f"{path.name}.partial")
     for place in (path, draft):
-        if (place / STAGE_FILE).exists() and (stored := read_json(place / STAGE_FILE)["inputs"]) != inputs:
-            aside = _place_aside(path, stored)
-            logger.warning(f"Moving {place} to {aside.name}: {_differences(stored, inputs)}.")
+        if (place / STAGE_FILE).exists() and (changes := _changes(place, inputs)):
+            stored = read_json(place / STAGE_FILE)["inputs"]
+            aside = path.with_name(f"{path.name}.old-{fingerprint(stored)[:8]}")
+            logger.warning(f"Moving {place} to {aside.name}: {changes}.")
             shutil.rmtree(aside, ignore_errors=True)
             place.rename(aside)
-    if (earlier := _place_aside(path, inputs)).exists() and not draft.exists():
-        earlier.rename(draft)
+    for earlier in sorted(path.parent.glob(f"{glob.escape(path.name)}.old-*/{STAGE_FILE}")):
+        if not draft.exists() and not _changes(earlier.parent, inputs):
+            earlier.parent.rename(draft)
     if not (draft / STAGE_FILE).exists():
         write_json(draft / STAGE_FILE, {"inputs": inputs})
     if "facts" not in read_json(draft / STAGE_FILE):
         facts = work(draft)
+        for job in draft.glob(f"{JOB_PREFIX}*"):  # A killed command leaves one behind.
+            shutil.rmtree(job)
         _flush(draft)
         write_json(draft / STAGE_FILE, {"inputs": inputs, "facts": recordable(facts or {})})
     draft.rename(path)
@@ -112,7 +118,7 @@ def is_finished(path: Path, inputs: Mapping[str, Any], *, redo: bool = False) ->
         return False
     if not (path / STAGE_FILE).is_file():
         raise MartingaleError(f"{path} has lost its {STAGE_FILE}. Remove the folder to have it made again.")
-    changed = _differences(read_json(path / STAGE_FILE)["inputs"], recordable(inputs))
+    changed = _changes(path, recordable(inputs))
     if changed and not redo:
         raise SettingsChanged(
             f"{path} was made with other settings: {changed}. Restore them, choose another output_dir, "
@@ -126,61 +132,23 @@ def stage_facts(path: Path) -> dict[str, Any]:
     return read_json(path / STAGE_FILE)["facts"]
 
 
-def has_stage_with(folder: RunFolder, inputs: Mapping[str, Any]) -> bool:
-    """Whether any round's stage, finished or not, has these among its inputs."""
-    return any(
-        inputs.items() <= read_json(file)["inputs"].items() for file in folder.path.glob(f"*/*/{STAGE_FILE}")
-    )
+def find_stage(folder: Path, inputs: Mapping[str, Any]) -> Path | None:
+    """A stage two levels below `folder`, finished or not, that has these among its inputs."""
+    wanted = recordable(inputs)
+    for file in sorted(folder.glob(f"*/*/{STAGE_FILE}")):
+        stored = _stored_inputs(file.parent, wanted)
+        if not changed_settings({name: stored.get(name) for name in wanted}, wanted):
+            return file.parent
+    return None
 
 
-def file_hash(path: Path) -> str:
-    """SHA-256, as `sha256sum` gives it. For a model's folder, `source_fingerprint` is far quicker."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _changes(stage: Path, inputs: Mapping[str, Any]) -> str:
+    return "; ".join(changed_settings(_stored_inputs(stage, inputs), inputs))
 
 
-def rows_hash(rows: Sequence[Any]) -> str:
-    """Of questions or records, by their values."""
-    hashes = [fingerprint(json.dumps(_set_fields(row), sort_keys=True, default=str)) for row in rows]
-    return f"{len(rows)} with hash {fingerprint(hashes)[:16]}"
-
-
-def recordable(value: Any) -> Any:
-    """As JSON values, with a hash in place of anything that may hold a key."""
-    if is_dataclass(value) and not isinstance(value, type):
-        value = _set_fields(value)
-    if isinstance(value, Mapping):
-        return {
-            str(key): f"hash {fingerprint(item)[:16]}"
-            if item and key in _MAY_HOLD_A_KEY
-            else recordable(item)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [recordable(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _set_fields(value: Any) -> dict[str, Any]:
-    """So that a later release can add an optional field, and still know the stages that this one stored."""
-    return {each.name: item for each in fields(value) if (item := getattr(value, each.name)) is not None}
-
-
-def _place_aside(path: Path, inputs: Mapping[str, Any]) -> Path:
-    return path.with_name(f"{path.name}.old-{fingerprint(inputs)[:8]}")
-
-
-def _differences(old: Any, new: Any) -> str:
-    return "; ".join(_changes(old, new, ""))
-
-
-def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _changes(old.get(key, ...), new.get(key, ...), f"{name}.{key}" if name else key)
-    elif old != new:
-        was, now = ("unset" if value is ... else json.dumps(value)[:60] for value in (old, new))
-        yield f"`{name}` was {was} and is now {now}"
+def _stored_inputs(stage: Path, now: Mapping[str, Any]) -> dict[str, Any]:
+    version, values = read_versioned(stage / STAGE_FILE)
+    return upgraded_inputs(values["inputs"], now) if version == 1 else values["inputs"]
 
 
 def _flush(folder: Path) -> None:
@@ -189,35 +157,3 @@ def _flush(folder: Path) -> None:
         if path.is_file():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-
-
-def model_inputs(config: BackendConfig) -> dict[str, Any]:
-    return _without_speed(asdict(config) | weight_hashes(config.model, config.adapter))
-
-
-def policy_inputs(policy: Any) -> dict[str, Any]:
-    """Of a `policy` section. Its server may come back at another address."""
-    return _without_speed(asdict(policy) | {"base_url": bool(policy.base_url) or None})
-
-
-def readout_inputs(readout: str, settings: ReadoutSettings, judge: BackendConfig | None) -> dict[str, Any]:
-    """Without settings at their defaults, which a stored stage may be older than."""
-    defaults = asdict(ReadoutSettings())
-    return {name: value for name, value in asdict(settings).items() if value != defaults[name]} | {
-        "readout": readout,
-        "judge": judge and model_inputs(judge),
-        "judge_max_new_tokens": judge and settings.judge_max_new_tokens,
-    }
-
-
-def weight_hashes(model: str, adapter: str | None) -> dict[str, str | None]:
-    return {"model": source_fingerprint(model), "adapter": adapter and source_fingerprint(adapter)}
-
-
-def _without_speed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {
-        key: _without_speed(value) if key in ("backend_options", "engine_args") else value
-        for key, value in settings.items()
-        if key not in _SPEED_ONLY
-    }
-    return {key: value for key, value in kept.items() if value not in (None, {})}
