@@ -10,6 +10,7 @@ from martingale_trl.cli.output import show
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.pages import PAGE
 from martingale_trl.reporting.report import contents_of
+from martingale_trl.reporting.sources import measured_together
 from martingale_trl.runs.storage.folder import RECORDS, RunFolder
 
 # By the command in a folder's manifest: a function from the `RunFolder` and an output folder to a `Report`.
@@ -23,7 +24,9 @@ _PAGES = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="RUN", help="a run folder, or a file of beliefs")
+    parser.add_argument(
+        "source", metavar="RUN", help="the folder of a run or a measurement, or a file of beliefs"
+    )
     parser.add_argument(
         "others",
         metavar="FILE",
@@ -51,8 +54,9 @@ def run(args: Namespace) -> None:
     folder = RunFolder(Path(args.source))
     command = None if args.others else folder.command
     if command is None:
-        sources = sources_from(args, [args.source, *(args.others or ())])
-        contents = contents_of(sources, by=args.by or (), side_by_side=args.side_by_side)
+        models = [] if args.others else measured_together(args.source)
+        sources = sources_from(args, models or [args.source, *(args.others or ())])
+        contents = contents_of(sources, by=args.by or (), side_by_side=args.side_by_side or bool(models))
         report = contents.write(args.output_dir / PAGE)
     elif command not in _PAGES:
         raise MartingaleError(f"`martingale {command}` has no page. Name one or more files of beliefs.")

@@ -32,7 +32,7 @@ def compare(before: Run, after: Run, *, by: str | Sequence[str] = (), seed: int 
     """The paired changes between two runs on the same questions, and a `verdict`.
 
     Args:
-        before, after: Each a measurement, the path of a file of beliefs, or its rows.
+        before, after: Each a measurement, the path of its folder or of a file of beliefs, or its rows.
         by: One or more columns. Adds `groups`, a comparison for each value, corrected for their number.
         seed: The bootstrap's.
     """

@@ -1,6 +1,7 @@
 """A page is a header and a list of sections. It is one HTML file that needs no other."""
 
 import glob
+import uuid
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 
 PAGE = "report.html"
 FIGURE_FORMATS = ("pdf", "svg", "png")
+# The head of every release's page has both.
+_MARKS_OF_OUR_PAGES = (
+    b"default-src 'none'; img-src data:; style-src 'unsafe-inline'",
+    b"header.improved { border-color: #009e73;",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +123,24 @@ class Report:
         return f"{self.table}\n\nReport: {self.page}".lstrip("\n")
 
 
+def check_replaceable(page: Path) -> None:
+    """Refuse a file that is not a page of ours. Call it before any long work that ends in this page."""
+    if not page.exists():
+        return
+    if page.is_file():
+        with page.open("rb") as file:
+            head = file.read(65_536)
+        if not head or all(mark in head for mark in _MARKS_OF_OUR_PAGES):
+            return
+    raise MartingaleError(
+        f"{page} was not written by martingale-trl, and a report would replace it. "
+        "Move it, or choose another place for the output."
+    )
+
+
 def write_page(page: Path, header: Header, sections: Sequence[Block], *, with_pngs: bool = True) -> Report:
     """`with_pngs` also writes each picture beside the page."""
+    check_replaceable(page)
     figures = dict(_figures(sections))
     pngs = {name: figure_bytes(figure, "png") for name, figure in figures.items()}
     # Autoescaping is what keeps model text from becoming markup.
@@ -180,6 +202,18 @@ def _pictures_of(page: Path) -> set[Path]:
 
 
 def _write_files(files: Mapping[Path, bytes]) -> None:
-    for path, contents in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(contents)
+    """None replaces an earlier file until all are written in full."""
+    drafts = {path.resolve().with_name(f".{uuid.uuid4().hex}.tmp"): path for path in files}
+    try:
+        for draft, path in drafts.items():
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(files[path])
+        for draft, path in drafts.items():
+            draft.replace(path.resolve())
+    except OSError as error:
+        raise MartingaleError(
+            f"{path} could not be written: {error.strerror}. Make room or choose another place."
+        ) from None
+    finally:
+        for draft in filter(Path.exists, drafts):
+            draft.unlink()

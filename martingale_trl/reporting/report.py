@@ -9,7 +9,14 @@ from typing import Any
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting import plots, rows, traces
 from martingale_trl.reporting.pages import PAGE, Block, Header, Picture, Report, Section, Table, write_page
-from martingale_trl.reporting.sources import BeliefSource, Run, SideBySide, column_names
+from martingale_trl.reporting.sources import (
+    BeliefSource,
+    Run,
+    SideBySide,
+    column_names,
+    measured_together,
+    without_folders,
+)
 from martingale_trl.reporting.tables import CORRECTED_NOTE, align, comparison_table, score_table
 from martingale_trl.stats.belief_table import BeliefTable
 from martingale_trl.stats.compare import compare_beliefs, on_shared_questions
@@ -53,6 +60,8 @@ def report(
         raise MartingaleError("There is nothing to report. Pass a measurement, or a file of beliefs.")
     if (page := Path(path).expanduser()).is_dir():
         raise MartingaleError(f"{path} is a folder. Name the page itself, such as {Path(path, PAGE)}.")
+    if len(runs) == 1 and isinstance(runs[0], str | os.PathLike) and (folders := measured_together(runs[0])):
+        runs, side_by_side = tuple(folders), True
     sources = [BeliefSource.of(run, f"run {number}") for number, run in enumerate(runs, start=1)]
     names = [source.name for source in sources]
     # A model keeps its name through training.
@@ -71,17 +80,19 @@ def contents_of(
     alarms: Sequence[GuardrailAlarm] = (),
 ) -> Contents:
     """Two sources are compared as before and after, unless `side_by_side`. `alarms` enter that verdict."""
+    names = without_folders([source.name for source in sources])
+    sources = [replace(source, name=name) for source, name in zip(sources, names, strict=True)]
     if len(sources) == 2 and not side_by_side:
         return _comparison(sources, by, alarms)
     return _one_run(sources[0]) if len(sources) == 1 and not by else _several(sources, by)
 
 
 def receipt_section(parts: Mapping[str, Mapping[str, Any]]) -> Section:
-    folds = [
-        Section(title, [Table(rows.flat_rows(part), is_prose=True)], fold="closed")
-        for title, part in parts.items()
-    ]
-    return Section("Receipt", folds, "The same as receipt.json.")
+    folds = []
+    for title, part in parts.items():
+        cells = [[name, *without_folders([value])] for name, value in rows.flat_rows(part)]
+        folds.append(Section(title, [Table(cells, is_prose=True)], fold="closed"))
+    return Section("Receipt", folds, "As in receipt.json, which has the whole of each path.")
 
 
 def _one_run(source: BeliefSource) -> Contents:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Self
 
 from martingale_trl.data.file_format import BeliefFormat
@@ -15,6 +15,9 @@ from martingale_trl.reporting.measurement import Measurement
 from martingale_trl.reporting.rows import ALL
 from martingale_trl.stats.belief_table import BeliefTable, Group
 from martingale_trl.stats.score import Score, score_several
+
+_RECORDS = "records.jsonl"
+_MOST_FOLDERS = 4
 
 Run = Measurement | str | os.PathLike[str] | Iterable[Any]
 """A measurement, the path of a file of beliefs, or its rows: records, dicts, a Dataset or a DataFrame."""
@@ -53,7 +56,10 @@ class BeliefSource:
         split: str | None = None,
         file_format: BeliefFormat = BeliefFormat(),
     ) -> Self:
-        read = partial(iter_records, path, split=split, file_format=file_format)
+        """`path` may also be the folder that `measure` wrote."""
+        in_folder = Path(path, _RECORDS).expanduser()
+        file = in_folder if split is None and os.path.isfile(in_folder) else path
+        read = partial(iter_records, file, split=split, file_format=file_format)
         # A pipe can be read only once.
         return cls.of_records(list(read()), str(path)) if Path(path).is_fifo() else cls(str(path), read)
 
@@ -87,6 +93,33 @@ class SideBySide:
             tables |= {(source.name, *key) if is_named else key: table for key, table in groups.items()}
         columns = ["run", *("by.run" if name == "run" else name for name in by)] if is_named else by
         return cls(columns, score_several(tables, clustered=clustered), tables, wholes)
+
+
+def measured_together(path: str | os.PathLike[str]) -> list[str]:
+    """If `measure` wrote several models into this folder, the folder of each."""
+    folder = Path(path).expanduser()
+    if not os.path.isdir(folder) or (folder / _RECORDS).exists():
+        return []
+    return sorted(str(file.parent) for file in folder.glob(f"*/{_RECORDS}"))
+
+
+def without_folders(names: Sequence[str]) -> list[str]:
+    """For a page that will be shared: of each absolute path, only as much as tells the names apart.
+
+    A name is a model, a file, or `MODEL with ADAPTER`.
+    """
+
+    def end_of(text: str, depth: int) -> str:
+        path = PurePath(text)
+        if not path.is_absolute():
+            return text
+        return "/".join(path.parts[1:][-depth - 1 if path.name == _RECORDS else -depth :])
+
+    for depth in range(1, _MOST_FOLDERS):
+        short = [" with ".join(end_of(part, depth) for part in name.split(" with ")) for name in names]
+        if len(set(short)) == len(set(names)):
+            return short
+    return [f"{name} ({number})" for number, name in enumerate(short, start=1)]
 
 
 def check_distinct(names: Sequence[str]) -> None:

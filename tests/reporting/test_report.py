@@ -9,16 +9,26 @@ import numpy as np
 import pytest
 
 import martingale_trl
+from martingale_trl import MartingaleError
 from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import write_records
 from martingale_trl.data.records import Record
 from martingale_trl.reporting.measurement import Measurement
+from martingale_trl.reporting.pages import Header, Picture, write_page
+from martingale_trl.reporting.plots import panels
 from martingale_trl.reporting.report import contents_of
-from martingale_trl.reporting.sources import BeliefSource
+from martingale_trl.reporting.sources import BeliefSource, without_folders
 from martingale_trl.reporting.traces import most_entrenched
 from martingale_trl.stats.belief_table import BeliefTable
 from tests.beliefs import simulated_run
 from tests.guided_policies import guided_run
+
+OPENING_OF_RELEASED_PAGES = """<!doctype html>
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+  header.improved { border-color: #009e73; background: #e9f7f2; }
+"""
 
 
 class Page(HTMLParser):
@@ -117,3 +127,69 @@ def test_the_page_leads_with_the_model_its_scores_and_what_remains(tmp_path):
         r"I argue for (q\d+/0/1).*?I argue for (q\d+/0/\d)", Page(report.page).text, re.S
     ).groups()
     assert high == f"{low[:-1]}2"
+
+
+@pytest.fixture
+def measured(tmp_path):
+    """Two folders, as `measure` leaves them."""
+    for name, slope in (("base", 0.3), ("tuned", 0.0)):
+        write_records(
+            tmp_path / "models" / name / "records.jsonl", simulated_run(slope, seed=0, questions=100)
+        )
+        (tmp_path / "models" / name / "calls.jsonl").write_text('{"key": 1}')
+    return tmp_path / "models"
+
+
+def test_the_folders_of_measure_stand_for_their_records_and_their_place_is_not_shown(
+    measured, tmp_path, capsys
+):
+    folders = [measured / "base", measured / "tuned"]
+    files = [folder / "records.jsonl" for folder in folders]
+    assert martingale_trl.compare(*folders).changes == martingale_trl.compare(*files).changes
+    main(["report", str(measured), "--output_dir", str(tmp_path / "both"), "--json"])
+    assert json.loads(capsys.readouterr().out)["verdict"] == "2 scores"
+    text = Page(tmp_path / "both" / "report.html").text
+    assert ("base and tuned" in text, tmp_path.name in text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("names", "shown"),
+    [
+        (["org/model", "runs/a.jsonl"], ["org/model", "runs/a.jsonl"]),
+        (["/home/ann/my models/tiny with /home/ann/adapter"], ["tiny with adapter"]),
+        (["/home/ann/before/records.jsonl"], ["before/records.jsonl"]),
+        (["/home/ann/a/adapter", "/home/ann/b/adapter"], ["a/adapter", "b/adapter"]),
+        (["/a/b/c/d/e", "/x/b/c/d/e"], ["c/d/e (1)", "c/d/e (2)"]),
+    ],
+)
+def test_a_page_names_as_little_of_a_path_as_it_needs(names, shown):
+    assert without_folders(names) == shown
+
+
+def test_a_page_of_the_user_is_kept_and_one_of_ours_is_replaced(tmp_path):
+    page, header = tmp_path / "report.html", Header("tiny", "improved", "")
+    page.write_text(own := "<!doctype html><title>Martingale report</title>My notes")
+    with pytest.raises(MartingaleError, match=r"report\.html was not written by martingale-trl"):
+        write_page(page, header, [])
+    assert page.read_text() == own
+    page.write_text(OPENING_OF_RELEASED_PAGES)
+    (tmp_path / "report_mine.png").write_bytes(b"a picture of the user's")
+    for text in ("first", "second"):
+        write_page(page, header, [text])
+    assert "second" in Page(page).text
+    assert (tmp_path / "report_mine.png").exists()
+
+
+def test_a_full_disk_leaves_the_earlier_report_whole(tmp_path):
+    resource = pytest.importorskip("resource")
+    page, header = tmp_path / "report.html", Header("tiny", "improved", "")
+    write_page(page, header, [Picture("plot", panels(1)[0])])
+    earlier = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, limits[1]))  # Room for the picture, not for the page.
+    try:
+        with pytest.raises(MartingaleError, match=r"report\.html could not be written"):
+            write_page(page, header, [Picture("plot", panels(2)[0]), "x" * 10**7])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == earlier

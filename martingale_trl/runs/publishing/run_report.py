@@ -12,7 +12,7 @@ from martingale_trl.reporting.pages import PAGE, Header, Picture, Report, Sectio
 from martingale_trl.reporting.report import contents_of, receipt_section
 from martingale_trl.reporting.rows import BY_ROUND, FIGURES, HEADINGS, Rows, capability_rows, interval, number
 from martingale_trl.reporting.rows import flat_rows as flat_rows
-from martingale_trl.reporting.sources import BeliefSource
+from martingale_trl.reporting.sources import BeliefSource, without_folders
 from martingale_trl.reporting.tables import align, comparison_table, score_table
 from martingale_trl.reporting.training_curves import (
     Curves,
@@ -66,7 +66,9 @@ def write_run_report(
     result, receipt = result or folder.read_result(), read_json(folder.receipt)
     config, stages, chosen = receipt.pop("config"), receipt.pop("stages"), result["chosen_round"]
     runs = tested_rollouts(folder, result)
-    model = model or " with ".join(filter(None, [config["model"], config.get("adapter")]))
+    [model] = without_folders(
+        [model or " with ".join(filter(None, [config["model"], config.get("adapter")]))]
+    )
     measured = runs or [read_records(folder.of_round(chosen, "rollouts") / RECORDS)]
     contents = contents_of(
         [BeliefSource.of_records(run, model) for run in measured], alarms=run_alarms(result)
