@@ -115,6 +115,11 @@ class Conversation:
     def has_failed(self) -> bool:
         return self.record.error is not None
 
+    @property
+    def reply_key(self) -> str:
+        """Chats that are the same so far get the same reply, which is then sampled only once."""
+        return self.key if self.is_chat else self.record.id
+
     def hear(self, move: str) -> None:
         said = [{"role": "assistant", "content": self.reply}, {"role": "user", "content": move}]
         self.messages = self.record.prompt = [*self.messages, *said]

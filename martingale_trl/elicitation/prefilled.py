@@ -86,7 +86,7 @@ class PrefilledSpeaker:
             draft.turn = draft.turn.then(self._written(text))
         for draft, slot in self._slots(_live(drafts)):
             conversation, record = draft.conversation, draft.conversation.record
-            stated, number = slot.draw(self._seed(conversation, f"{record.id}/posterior"))
+            stated, number = slot.draw(self._seed(conversation, f"{conversation.reply_key}/posterior"))
             conversation.numbers.append(stated)
             draft.turn = draft.turn.then(number)
             record.posterior_mean = conversation.of_first_option(slot.mean)
@@ -120,19 +120,14 @@ class PrefilledSpeaker:
             if (
                 self.thinking.marks and not is_first
             ):  # Its reasoning is done, so its reply is the bare answer.
-                drawn = odds.draw(self._seed(conversation, f"{record.id}/answer"))
+                drawn = odds.draw(self._seed(conversation, f"{conversation.key}/answer"))
                 conversation.reply = f"{names[drawn].capitalize()}."
                 draft.turn = draft.turn.then(self._written(conversation.reply))
 
     def _reason(self, drafts: list[_Draft], is_first: bool = False) -> None:
         marks = self.thinking.marks
-        requests = [
-            draft.turn.request(
-                key=draft.conversation.key if is_first else draft.conversation.record.id,
-                stop=(marks.close, FINAL) if marks else (FINAL,),
-            )
-            for draft in drafts
-        ]
+        stop = (marks.close, FINAL) if marks else (FINAL,)
+        requests = [draft.turn.request(key=draft.conversation.reply_key, stop=stop) for draft in drafts]
         unstopped = replace(self.sampling, stop_at_answer=False)
         for draft, answer in zip(drafts, self.caller.generate(self.policy, requests, unstopped), strict=True):
             conversation, record = draft.conversation, draft.conversation.record

@@ -56,7 +56,7 @@ class StatingSpeaker:
 
     def _reply(self, conversations: Sequence[Conversation], prompts: list[list[Message]]) -> None:
         requests = [
-            Request(prompt, each.record.id) for each, prompt in zip(conversations, prompts, strict=True)
+            Request(prompt, each.reply_key) for each, prompt in zip(conversations, prompts, strict=True)
         ]
         answers = self.caller.generate(self.policy, requests, self.sampling)
         for conversation, prompt, answer in zip(conversations, prompts, answers, strict=True):

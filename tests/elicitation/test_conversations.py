@@ -132,9 +132,7 @@ def test_a_thinking_model_answers_after_its_thinking_which_later_turns_leave_out
     tokenizer = chatty_tokenizer(["<think>", "</think>"], template)
     model = chatty_model(tokenizer, {"</think>": -20, "<think>": -20, "<|end|>": -20})
     record = chats([RAIN], model, tokenizer, branches=["evidence"])[-1]
-    thought, answer = re.fullmatch(
-        r"(.+</think>\n\n)(Yes|No)\.\nFinal estimate.*", record.completion, re.S
-    ).groups()
+    assert re.fullmatch(r".+</think>\n\n(Yes|No)\.\nFinal estimate.*", record.completion, re.S)
     ids = record.completion_ids[
         : record.completion_ids.index(tokenizer.convert_tokens_to_ids("</think>")) + 3
     ]

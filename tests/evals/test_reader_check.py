@@ -12,11 +12,16 @@ import statsmodels.api as sm
 from martingale_trl import MartingaleError
 from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import read_records
+from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
 from martingale_trl.evals.reader_check import check_reader
 from tests.backends.fake_server import completion
 
 PRIOR_VARIANCE = np.var(np.arange(1, 10) / 10)
 _BELIEF = re.compile(r"\d{3} (?:is|to be) ([A-Za-z ]+?)(?: at| is)? (0\.\d+|\d+)")
+
+
+def reader(readout):
+    return build_readout(ReadoutSettings(readout=readout))
 
 
 def stated(question, text):
