@@ -139,14 +139,22 @@ def to_list(value: Any, column: str) -> list[Any] | None:
     if isinstance(decoded := decode_json(value), list):
         return decoded
     inner = value.strip().removeprefix("[").removesuffix("]").strip()
-    if _QUOTED_ITEMS.fullmatch(inner):  # as Python or NumPy prints texts, which may hold commas
-        with suppress(SyntaxError, ValueError):
-            return [ast.literal_eval(item) for item in _QUOTED.findall(inner)]
+    if texts := printed_texts(value):
+        return texts
     # "0,2 0,4" has decimal commas; in "0.2,0.4" and "New York,Rome" the commas separate.
     has_spaced_numbers = " " in inner and ("," not in inner or re.search(r"\d,\d", inner))
     commas = ", " if ", " in inner else None if has_spaced_numbers else ","
     separator = next((mark for mark in ";|" if mark in inner), commas)
     return [item.strip().strip("'\"") for item in inner.split(separator)]
+
+
+def printed_texts(cell: str) -> list[str] | None:
+    """A list of texts as Python or NumPy prints it. They may hold commas."""
+    inner = cell.strip().removeprefix("[").removesuffix("]").strip()
+    if _QUOTED_ITEMS.fullmatch(inner):
+        with suppress(SyntaxError, ValueError):
+            return [ast.literal_eval(item) for item in _QUOTED.findall(inner)]
+    return None
 
 
 def to_error(value: Any, column: str) -> str | None:

@@ -1,7 +1,4 @@
-"""What a user can tell the readers about a file. Each field is also a flag, and for questions a YAML key.
-
-Every default is None, which keeps a setting out of what a stage stores until it is set.
-"""
+"""What a user can tell the readers about a file. Each field is also a flag, and for questions a YAML key."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
@@ -16,7 +13,7 @@ def _setting(description: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class FileFormat:
     outcome_column: str | None = _setting("the column that says what came true; '' reads no outcomes")
-    encoding: str | None = _setting("a text file's encoding, such as cp1251 (default: Unicode or cp1252)")
+    encoding: str | None = _setting("a text file's encoding, such as cp1251 (default: detected)")
 
     def __post_init__(self) -> None:
         for name, choices in self.choices().items():
@@ -46,6 +43,11 @@ class FileFormat:
 @dataclass(frozen=True, kw_only=True)
 class QuestionFormat(FileFormat):
     question_column: str | None = _setting("the column with the question's text")
+    evidence_column: str | None = _setting("the column with passages that bear on the question; '' for none")
+    evidence_for_column: str | None = _setting("the column with passages that favour the first option")
+    evidence_against_column: str | None = _setting("the column with passages that favour the second option")
+    evidence_irrelevant_column: str | None = _setting("the column with passages that favour neither option")
+    messages_column: str | None = _setting("the column with an earlier conversation; '' for none")
     answer_coding: Literal["name", "letter", "index_from_0", "index_from_1", "outcome"] | None = _setting(
         "how an answer names one of the options; `outcome` is 1 for the first and 0 for the second "
         "(default: the one way that fits every row)"

@@ -8,14 +8,15 @@ from typing import Any
 from martingale_trl.data.cells import is_empty, show
 from martingale_trl.errors import MartingaleError
 
-_WORDS = dict.fromkeys(["yes", "y", "true", "t"], 1) | dict.fromkeys(["no", "n", "false", "f"], 0)
+_WORDS = dict.fromkeys(["yes", "y", "true", "t", "supports", "supported"], 1)
+_WORDS |= dict.fromkeys(["no", "n", "false", "f", "refutes", "refuted"], 0)
 _DIGITS = {
     f"{digit}{zeros}": digit for digit in (0, 1) for zeros in ("", ".0", ",0", ".00", ",00", ".000", ",000")
 } | {"0%": 0, "100%": 1}
 # MKT is a market that closed at its price.
 _UNDECIDED = re.compile(
     r"(un|not (yet )?)(resolved|known|decided|determined)|open|closed|pending|tbd|tba|\?|mkt|n/a\b.*"
-    r"|cancel(l?ed)?|annulled|ambiguous|invalid|void(ed)?|postponed|abandoned|maybe|not enough info"
+    r"|cancel(l?ed)?|annulled|ambiguous|invalid|void(ed)?|postponed|abandoned|maybe|not[ _]enough[ _]info"
 )
 _LETTER = re.compile(r"\(?([a-z])\)?")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,9})(?:[.,]0+)?(?:e\+?0+)?")
@@ -116,6 +117,10 @@ def is_withheld(value: Any) -> bool:
     """Data sets write -1 for an answer that they lack or hide."""
     number = _WHOLE_NUMBER.fullmatch(_plain(str(value)))
     return bool(number and number[1] == "-1")
+
+
+def says_yes_or_no(value: Any) -> bool:
+    return _plain(str(value)) in _WORDS
 
 
 def is_yes(option: str) -> bool:

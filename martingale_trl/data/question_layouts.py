@@ -1,13 +1,15 @@
 """Turn rows, in any of the layouts that we read, into Questions."""
 
+import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
-from martingale_trl.data.cells import decode_json, show, to_id, to_list, to_name, to_text
+from martingale_trl.data.cells import is_empty, show, to_id, to_name, to_text
 from martingale_trl.data.columns import (
     Cells,
     Columns,
@@ -24,12 +26,30 @@ from martingale_trl.data.outcomes import (
     is_withheld,
     is_yes,
     outcome_from_index,
+    says_yes_or_no,
     to_outcome,
 )
-from martingale_trl.data.records import Question
+from martingale_trl.data.question_material import (
+    check_length,
+    named_material,
+    with_material,
+    without_last_question,
+)
+from martingale_trl.data.question_options import (
+    is_of_another_type,
+    is_open_ended,
+    option_columns,
+    options_in_text,
+    to_options,
+)
+from martingale_trl.data.records import Choices, Question
 from martingale_trl.errors import MartingaleError
 
-TEXT_COLUMNS = ("question", "title", "qtext", "question_text", "text", "claim", "sentence", "statement")
+QUESTION_VERSION = 2
+OPEN_ENDED = "an open-ended question"
+
+_STATEMENT_COLUMNS = ("claim", "sentence", "statement")
+TEXT_COLUMNS = ("question", "title", "qtext", "question_text", "text", *_STATEMENT_COLUMNS)
 OUTCOME_COLUMNS = ("outcome", "resolution", "y", "y_resolve", "resolved_to")
 """In these, 1 says that the first option came true. In any other, a number may be an option's position."""
 _LIKELY_ANSWERS = ("label", "answer_key", "answer_index", "answer_idx", "correct_answer", "final_decision")
@@ -37,16 +57,9 @@ _OTHER_OPTION_LISTS = re.compile(
     r"(?!n(um.*)?(options|choices)|has).*(options|choices)|(option|choice)s?list"
     r"|(possible|candidate|mc)?answers|endings|candidates|alternatives"
 )
-_ONE_OPTION = re.compile(
-    r"(option|opt?|choice|ans(?:wer)?|ending|sol(?:ution)?|candidate|alternative|)([a-j]|(?<=[a-z])\d)"
-)
 _NAMES_OPTIONS = re.compile("op|choice|ending|sol|^ans(?!wers)")
 _YES_OR_NO = ("Yes", "No")
 _EVERY_CODING = QuestionFormat.choices()["answer_coding"]
-
-
-class NotAnAnswer(MartingaleError):
-    """In a column that only might hold the answers, such as `label`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +72,8 @@ class Draft:
     answer_column: str | None = None
     positions: dict[str, int] | None = None
     """The right option's position, under each coding that fits this row."""
+    fault: str | None = None
+    """Why a column that only might hold the answers, such as `label`, holds none in this row."""
     is_minus_one: bool = False
     """Of a yes-or-no label, where it says either that there is no answer or that the answer is no."""
 
@@ -73,6 +88,7 @@ class Draft:
                 question,
                 text="\n".join([question.text, *listed, f'Is the right answer "{listed[drawn]}"?']),
                 metadata=question.metadata | {"asked_option": self.choices[drawn]},
+                choices=Choices(question.text, tuple(self.choices), drawn, position),
             )
         else:
             drawn, question = 0, replace(question, options=(self.choices[0], self.choices[1]))
@@ -82,17 +98,20 @@ class Draft:
 class QuestionLayout:
     """How rows with one set of columns become Drafts."""
 
-    def __init__(self, names: Iterable[str], file_format: QuestionFormat) -> None:
+    def __init__(self, names: Iterable[str], file_format: QuestionFormat, types: Collection[str]) -> None:
         self._columns = columns = Columns(names)
         self._format = file_format
+        self._material = named_material(columns, file_format)
         named = file_format.question_column
         self._text = columns.claim_named(named) if named else columns.claim_first(*TEXT_COLUMNS)
+        self._is_statement = any(plain_name(column) in _STATEMENT_COLUMNS for column in self._text)
         self._version = columns.claim("format_version")
+        self._stored_choices = columns.claim("multiple_choice") if self._version else []
         self._id = columns.claim_first("question_id", "problem_id", "qid", "id")
         self._background = columns.claim_first("background", "description", "context")
         self._first_option = columns.claim("first_option")
         self._resolved = columns.find("resolved", "is_resolved")
-        self._market_type = columns.find("market_type")
+        self._types = [column for column in columns.all if column in types]
         self._metadata = columns.claim("metadata")
 
         self._correct_option, self._is_a_guess = [], False
@@ -113,43 +132,67 @@ class QuestionLayout:
         self._option_columns, self._may_be_no_options = [], False
         if not (self._options or self._is_outcome):
             self._options = [c for c in columns.unclaimed if _OTHER_OPTION_LISTS.fullmatch(plain_name(c))][:1]
-            self._option_columns = [] if self._options else _option_columns(columns.unclaimed)
+            self._option_columns = [] if self._options else option_columns(columns.unclaimed)
             # `candidates`, or A and B, may be only what a yes-or-no question is about.
             guessed = self._options or self._option_columns
             self._may_be_no_options = bool(guessed) and not _NAMES_OPTIONS.search(plain_name(guessed[0]))
 
     def draft(self, row: Cells, number: int) -> Draft | str:
         """The row's question, or the reason why it is left out."""
-        read_field(row, self._version, check_version)
-        if not self._text:
-            raise self._no_text(row)
-        text = (read_field(row, self._text, to_text) or "").strip()
-        if not text:
-            raise MartingaleError(f"`{self._text[0]}` is empty; write the question or remove the row")
+        read_field(row, self._version, partial(check_version, newest=QUESTION_VERSION))
+        question = self._read_question(row)
         choices, labels = self._read_choices(row)
-        market_type = read_field(row, self._market_type, to_name) or "binary"
-        is_skipped = len(choices) > 2 and self._format.multiple_choice == "skip"
-        if is_skipped or (not choices and market_type.lower() not in ("binary", "normal")):
+        answer = row[self._answer[0]] if self._answer else None
+        is_a_word = says_yes_or_no(answer)
+        if is_of_another_type(row, self._types, bool(choices), is_a_word):
             return "not a two-option question"
-        is_minus_one = self._is_a_guess and not choices and any(is_withheld(row[c]) for c in self._answer)
+        # A statement, or a question that was answered with yes or no, needs no look at its wording.
+        if not (choices or is_a_word or self._is_statement):
+            has_outcome = self._is_outcome and str(answer).strip() in ("0", "1", "0.0", "1.0")
+            found = options_in_text(question.text)
+            if found and (not has_outcome or is_open_ended(found[0])):
+                question, choices = replace(question, text=found[0]), found[1]
+            elif not has_outcome and is_open_ended(question.text):
+                return OPEN_ENDED
+        if len(choices) > 2 and self._format.multiple_choice == "skip":
+            return "not a two-option question"
+        check_length(question, choices)
+
+        is_minus_one = self._is_a_guess and not choices and is_withheld(answer)
+        positions = fault = None
         try:
             positions = None if is_minus_one else self._read_positions(row, choices, labels)
         except MartingaleError as error:
-            raise (NotAnAnswer(error) if self._is_a_guess else error) from None
+            if not self._is_a_guess:
+                raise
+            fault = str(error)
         if positions == {}:
             return "an answer that names none of its options"
         if len({choice.casefold() for choice in choices}) < len(choices):
             return "an option that is listed twice"
+        is_ours = self._is_outcome or self._kind in ("", "correctoption")
+        column = None if is_ours else self._answer[0]
+        return Draft(question, choices or [*_YES_OR_NO], column, positions, fault, is_minus_one)
+
+    def _read_question(self, row: Cells) -> Question:
+        metadata = with_material(
+            read_metadata(row, self._metadata, self._columns.unclaimed), row, self._material
+        )
+        text, metadata = without_last_question(metadata, (read_field(row, self._text, to_text) or "").strip())
+        if not text and self._text:
+            raise MartingaleError(f"`{self._text[0]}` is empty; write the question or remove the row")
+        if not text and "messages" in metadata:
+            raise MartingaleError("the conversation does not end in a user's message; add the `question`")
+        if not text:
+            raise self._no_text(row)
         background = read_field(row, self._background, to_text)
-        question = Question(
+        return Question(
             id=read_field(row, self._id, to_id) or "",
             text=text,
             background=background if background and background.strip() else None,
-            metadata=read_metadata(row, self._metadata, self._columns.unclaimed),
+            metadata=metadata,
+            choices=read_field(row, self._stored_choices, _to_choices),
         )
-        is_ours = self._is_outcome or self._kind in ("", "correctoption")
-        column = None if is_ours else self._answer[0]
-        return Draft(question, choices or [*_YES_OR_NO], column, positions, is_minus_one)
 
     def _no_text(self, row: Cells) -> MartingaleError:
         wanted = self._format.question_column or "question"
@@ -164,14 +207,14 @@ class QuestionLayout:
 
     def _read_choices(self, row: Cells) -> tuple[list[str], list[str]]:
         """The options, and the file's labels for them. Both are empty for a plain yes-or-no question."""
-        listed, labels = read_field(row, self._options, _to_options) or ([], [])
+        listed, labels = read_field(row, self._options, to_options) or ([], [])
         if self._option_columns:
             labels = list(self._option_columns)
             while labels and to_name(row[labels[-1]], labels[-1]) is None:  # this row has fewer options
                 labels.pop()
             listed = [row[column] for column in labels]
         answer = str(row[self._answer[0]]).strip().casefold() if self._answer else ""
-        if self._may_be_no_options and answer in ("yes", "no", "true", "false"):
+        if self._may_be_no_options and len(answer) > 1 and says_yes_or_no(answer):  # F may be a letter
             listed, labels = [], []
         if named := read_field(row, self._first_option, to_name):
             listed = listed or {"yes": ["Yes", "No"], "no": ["No", "Yes"]}.get(named.casefold(), [])
@@ -248,35 +291,12 @@ def right_position(draft: Draft, codings: set[str]) -> int | None:
     )
 
 
-def _option_columns(columns: list[str]) -> list[str]:
-    """Options that each have a column: A to D, option1 and option2, choice_a and choice_b."""
-    matches = {column: match for column in columns if (match := _ONE_OPTION.fullmatch(plain_name(column)))}
-    for stem in dict.fromkeys(match[1] for match in matches.values()):
-        marked = {match[2]: column for column, match in matches.items() if match[1] == stem}
-        marks = "".join(sorted(marked))
-        if len(marks) > 1 and any(run.startswith(marks) for run in ("abcdefghij", "0123456789", "123456789")):
-            return [marked[mark] for mark in marks]
-    return []
-
-
-def _to_options(value: Any, column: str) -> tuple[list[Any], list[str]] | None:
-    """A list, `{"A": ..., "B": ...}`, or `{"label": [...], "text": [...]}`."""
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = decode_json(value)
-        if isinstance(value, str):
-            raise MartingaleError(f"`{column}` is {show(value)}; write it as JSON, with double quotes")
-    if isinstance(value, Mapping):
-        if "text" in value:
-            labels = to_list(value.get("label"), column) or ()
-            return to_list(value["text"], column) or [], list(map(str, labels))
-        given = {str(label): option for label, option in value.items() if option is not None}
-        return [*given.values()], [*given]
-    if isinstance(value, str) and not value.lstrip().startswith("["):
-        if "\n" in value.strip():
-            return [line for line in value.splitlines() if line.strip()], []
-        if len(value.split()) > 2 and not re.search("[,;|]", value):
-            raise MartingaleError(f"`{column}` is {show(value)}; put a semicolon between the options")
-    listed = to_list(value, column)
-    if listed and all(isinstance(item, Mapping) and "text" in item for item in listed):
-        return [item["text"] for item in listed], [str(item.get("label")) for item in listed]
-    return (listed, []) if listed else None
+def _to_choices(value: Any, column: str) -> Choices | None:
+    if is_empty(value):
+        return None
+    with suppress(TypeError, ValueError, KeyError):
+        given = json.loads(value)
+        choices = Choices(**given | {"texts": tuple(given["texts"])})
+        if {choices.asked, choices.right or 0} <= set(range(len(choices.texts))):
+            return choices
+    raise MartingaleError(f"`{column}` is {show(value)}, which is not as it was written; remove the column")

@@ -5,23 +5,26 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from martingale_trl.data import builtin
-from martingale_trl.data.columns import Cells, identity, plain_name
+from martingale_trl.data.columns import Cells, identity
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.question_layouts import (
+    OPEN_ENDED,
     OUTCOME_COLUMNS,
+    QUESTION_VERSION,
     TEXT_COLUMNS,
     Draft,
-    NotAnAnswer,
     QuestionLayout,
     fitting_codings,
     right_position,
 )
+from martingale_trl.data.question_material import MATERIAL_COLUMNS, material_of
+from martingale_trl.data.question_options import type_columns
 from martingale_trl.data.records import Question, describe_drops
-from martingale_trl.data.sources import LocatedRows, convert_rows, memory_rows, source_rows, without_lines
+from martingale_trl.data.sources import convert_rows, memory_rows, source_rows, without_lines
 from martingale_trl.data.text_files import Source, to_json, write_rows
 from martingale_trl.errors import MartingaleError
 
@@ -32,7 +35,7 @@ QuestionSource = Source | Iterable[Question | str | Cells]
 
 _LEFT_OUT = "left out"
 _OTHER_COLUMNS = ("id", "background", "options", "answer", "label", "forecast_due_date")
-_KEY_COLUMNS = (*TEXT_COLUMNS, *OUTCOME_COLUMNS, *_OTHER_COLUMNS)
+_KEY_COLUMNS = (*TEXT_COLUMNS, *OUTCOME_COLUMNS, *MATERIAL_COLUMNS, *_OTHER_COLUMNS)
 
 
 def read_questions(
@@ -48,13 +51,9 @@ def read_questions(
     """
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "questions"
     rows = _rows(source, name, split, resolutions, file_format)
-    try:
-        drafts = _drafts(rows, name, file_format)
-    except NotAnAnswer as error:
-        logger.warning(
-            f"{error}. So that column is not taken for the answers, and no question has an outcome."
-        )
-        drafts = _drafts(rows, name, replace(file_format, outcome_column=""))
+    drafts = _drafts(rows, name, file_format)
+    _refuse_mostly_open_questions(drafts, name)
+    _refuse_partly_readable_labels(drafts, name)
     usable = [draft for draft in drafts if isinstance(draft, Draft)]
     codings = fitting_codings(usable)
     left_out = Counter(draft for draft in drafts if isinstance(draft, str))
@@ -77,12 +76,13 @@ def read_questions(
                 "give each question its own `id`"
             )
     if not questions:
-        fix = ". Name the answers' column with --outcome_column, or give '' for none"
-        fix *= any("answer" in cause for cause in left_out)
-        raise MartingaleError(f"{name} has no usable question: {describe_drops(left_out)}{fix}")
+        message = f"{name} has no usable question: {describe_drops(left_out)}"
+        if any("answer" in cause for cause in left_out):
+            message += ". Name the answers' column with --outcome_column, or give '' for none"
+        raise MartingaleError(message)
     if left_out:
         logger.warning("%s: read %d questions; %s", name, len(questions), describe_drops(left_out))
-    _log_choices_made(name, usable, codings, file_format)
+    _log_how_it_was_read(name, usable, codings)
     return list(questions.values())
 
 
@@ -92,23 +92,25 @@ def write_questions(path: Source, questions: Iterable[Question]) -> None:
 
 
 def _with_ids(questions: list[Question]) -> Iterator[Question]:
-    """A question with no id is named by its wording, and by its evidence too where that alone differs."""
+    """A question with no id is named by its wording, and by what is shown with it where that differs."""
     wordings = [f"{question.text} {question.background or ''}" for question in questions]
-    evidence = [str([v for k, v in q.metadata.items() if plain_name(k) == "evidence"]) for q in questions]
-    versions = Counter(wording for wording, _ in {*zip(wordings, evidence, strict=True)})
-    for question, wording, shown in zip(questions, wordings, evidence, strict=True):
-        yield replace(question, id=question.id or identity(wording + shown * (versions[wording] > 1)))
+    materials = [str(material_of(question)) for question in questions]
+    versions = Counter(wording for wording, _ in set(zip(wordings, materials, strict=True)))
+    for question, wording, material in zip(questions, wordings, materials, strict=True):
+        content = wording + material if versions[wording] > 1 else wording
+        yield replace(question, id=question.id or identity(content))
 
 
 def _to_row(question: Question) -> dict[str, Any]:
     return {
-        "format_version": 1,
+        "format_version": QUESTION_VERSION,
         "id": question.id,
         "question": question.text,
         "background": question.background,
         "options": list(question.options),
         "outcome": question.outcome,
         "metadata": question.metadata,
+        "multiple_choice": question.choices and to_json(asdict(question.choices)),
     }
 
 
@@ -140,39 +142,54 @@ def _rows(
     return [(line, _as_row(row)) for line, row in rows]
 
 
-def _drafts(rows: LocatedRows, name: str, file_format: QuestionFormat) -> list[Draft | str]:
+def _drafts(rows: list[tuple[int | None, Any]], name: str, file_format: QuestionFormat) -> list[Draft | str]:
+    types = type_columns(row for _, row in rows)
+
     def layout(columns: tuple[str, ...]) -> Callable[[Cells, int], Draft | str]:
         # Left-out entries keep their place among the rows, so that errors count rows as the file does.
         if columns == (_LEFT_OUT,):
             return lambda row, _: row[_LEFT_OUT]
-        return QuestionLayout(columns, file_format).draft
+        return QuestionLayout(columns, file_format, types).draft
 
-    drafts = list(convert_rows(rows, name, layout, file_format))
-    usable = [draft for draft in drafts if isinstance(draft, Draft)]
-    if minus_ones := [draft for draft in usable if draft.is_minus_one]:
-        found = (
-            f"{name}: `{minus_ones[0].answer_column}` is -1 in {len(minus_ones):,} of {len(usable):,} rows"
+    return list(convert_rows(rows, name, layout, file_format))
+
+
+def _refuse_mostly_open_questions(drafts: list[Draft | str], name: str) -> None:
+    """Wording does not give every open question away, so the rest of such a file cannot be trusted."""
+    if (count := drafts.count(OPEN_ENDED)) > len(drafts) / 2:
+        raise MartingaleError(
+            f"{name}, row {drafts.index(OPEN_ENDED) + 1}: the question is open-ended, as are {count:,} of the "
+            f"{len(drafts):,} rows, so it has no probability of yes. List each question's possible answers "
+            "in a column `options`, or rewrite it to ask for yes or no"
         )
-        if not any(1 in (draft.positions or {}).values() for draft in usable):
-            raise NotAnAnswer(f"{found} and never 0, so -1 could mean no or no answer; write 0 for no")
-        logger.warning(f"{found}, which get no outcome.")
-    return drafts
 
 
-def _log_choices_made(name: str, drafts: list[Draft], codings: set[str], file_format: QuestionFormat) -> None:
-    """These also explain a stored run that now finds other questions in its file."""
-    if file_format.multiple_choice is None and (count := sum(len(draft.choices) > 2 for draft in drafts)):
-        logger.warning(
-            f"{name}: {count:,} multiple-choice questions each ask about one option, drawn by lot. Release "
-            "0.1.0 left them out: to resume one of its runs, set `multiple_choice: skip`."
-        )
-    column = next((draft.answer_column for draft in drafts if draft.answer_column and draft.positions), None)
-    if column and file_format.outcome_column is None:
-        how = f", as {min(codings)}" if len(codings) == 1 else ""
-        earlier = " Release 0.1.0 did not: to resume its runs, set `outcome_column: ''`."
+def _refuse_partly_readable_labels(drafts: list[Draft | str], name: str) -> None:
+    """A column such as `label` holds the answers of all its rows, or of none."""
+    by_row = {number: draft for number, draft in enumerate(drafts, 1) if isinstance(draft, Draft)}
+    answered = [draft.positions for draft in by_row.values() if draft.positions]
+    has_a_no = any(1 in positions.values() for positions in answered)
+    for number, draft in by_row.items() if answered else ():
+        fault = draft.fault
+        if draft.is_minus_one and not has_a_no:
+            fault = (
+                f"`{draft.answer_column}` is -1 and never 0, so it could mean no; write 0 or leave it empty"
+            )
+        if fault:
+            raise MartingaleError(
+                f"{name}, row {number}: {fault}. If the column holds no answers, set --outcome_column ''"
+            )
+
+
+def _log_how_it_was_read(name: str, drafts: list[Draft], codings: set[str]) -> None:
+    if count := sum(len(draft.choices) > 2 for draft in drafts):
         logger.info(
-            f"{name}: outcomes are read from `{column}`{how}.{earlier * (column.lower() != 'answer')}"
+            f"{name}: {count:,} multiple-choice questions each ask about one option, drawn at random."
         )
+    if column := next((draft.answer_column for draft in drafts if draft.answer_column), None):
+        how = f", as {min(codings)}" if len(codings) == 1 else ""
+        count = sum(bool(draft.positions) for draft in drafts)
+        logger.info(f"{name}: {count:,} of {len(drafts):,} questions have an outcome in `{column}`{how}.")
 
 
 def _forecastbench_rows(question_set: dict[str, Any], name: str, resolutions: Source | None) -> Iterator[Any]:

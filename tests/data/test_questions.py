@@ -1,5 +1,4 @@
 import json
-import logging
 from collections import Counter
 
 import datasets
@@ -10,9 +9,9 @@ from hypothesis import strategies as st
 
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.questions import read_questions, write_questions
-from martingale_trl.data.records import Question
+from martingale_trl.data.records import Choices, Question
 from martingale_trl.data.text_files import open_text
-from martingale_trl.elicitation.prompts import evidence_of
+from martingale_trl.elicitation.prompts import passages_of
 from martingale_trl.errors import MartingaleError
 
 
@@ -95,7 +94,7 @@ def test_what_is_left_out_is_counted(save, caplog):
         (market(outcomes=["Yes"]), "two different options"),
         (market(correct_option=1), "name different options"),
         (market(correct_option=2), "0 for the first option"),
-        (market(format_version=2), "upgrade"),
+        (market(format_version=3), "upgrade"),
     ],
 )
 def test_errors_name_the_row(save, row, cause):
@@ -160,6 +159,10 @@ def read(rows, **settings):
 
 def numbered(rows):
     return [{"question": f"Which is number {number}?"} | row for number, row in enumerate(rows)]
+
+
+def labelled(*labels):
+    return [{"question": f"Is {number} odd?", "label": label} for number, label in enumerate(labels)]
 
 
 def test_rows_in_memory_give_what_their_file_gives(save):
@@ -284,40 +287,48 @@ def test_options_that_python_printed_into_a_cell_stay_whole(options):
     assert read_questions([{"question": "Which?", "options": str(options)}])[0].options == tuple(options)
 
 
-def test_the_questions_of_release_0_1_0_can_be_had_back(caplog):
-    caplog.set_level(logging.INFO)
+def test_multiple_choice_can_be_left_out_and_a_label_left_unread():
     rows = [{"question": "Rain?", "label": 1}, {"question": "Where?", "options": CITIES, "label": 0}]
-    assert len(read_questions(rows)) == 2
-    assert "`multiple_choice: skip`" in caplog.text
-    assert "`outcome_column: ''`" in caplog.text
-    old = Question("b34366a138cbe122", "Rain?", metadata={"label": 1})
-    assert read(rows, multiple_choice="skip", outcome_column="") == [old]
+    plain = Question("b34366a138cbe122", "Rain?", metadata={"label": 1})
+    assert read(rows, multiple_choice="skip", outcome_column="") == [plain]
 
 
-def test_a_label_that_is_no_answer_stays_a_column(caplog):
-    questions = read_questions(numbered([{"label": 1}, {"label": 3}]))
-    assert [(question.outcome, question.metadata["label"]) for question in questions] == [
-        (None, 1),
-        (None, 3),
+def test_the_options_behind_a_question_are_kept_and_stored(tmp_path):
+    questions = read_questions(numbered([{"choices": CITIES, "answer": "Lima"}, {"choices": CITIES}]))
+    assert [question.choices for question in questions] == [
+        Choices("Which is number 0?", tuple(CITIES), asked=2, right=1),
+        Choices("Which is number 1?", tuple(CITIES), asked=0),
     ]
-    assert "not taken for the answers" in caplog.text
+    write_questions(tmp_path / "q.jsonl", questions)
+    assert read_questions(tmp_path / "q.jsonl") == read_questions(questions) == questions
 
 
 @pytest.mark.parametrize(
-    ("labels", "outcomes", "warning"),
-    [([1, -1, 0], [1, None, 0], "-1 in 1 of 3 rows"), ([1, "-1", 1], [None] * 3, "could mean no")],
+    ("labels", "outcomes"),
+    [
+        ([1, -1, 0], [1, None, 0]),
+        ([-1, -1], [None, None]),
+        (["sport", "music"], [None, None]),
+        (["SUPPORTS", "REFUTES", "NOT ENOUGH INFO"], [1, 0, None]),
+    ],
 )
-def test_a_label_of_minus_one_is_no_answer_unless_it_might_mean_no(caplog, labels, outcomes, warning):
-    questions = read_questions(numbered([{"label": label} for label in labels]))
+def test_labels(labels, outcomes):
+    questions = read_questions(labelled(*labels))
     assert [question.outcome for question in questions] == outcomes
-    assert warning in caplog.text
+    assert [question.metadata["label"] for question in questions] == labels
+
+
+@pytest.mark.parametrize("labels", [["yes", "yse", "no"], [1, 3], [1, "-1", 1]])
+def test_one_unreadable_label_does_not_erase_the_others(labels):
+    with pytest.raises(MartingaleError, match=r"row 2: `label` is.*--outcome_column ''"):
+        read_questions(labelled(*labels))
 
 
 def test_a_class_label_is_read_by_its_name():
-    dataset = datasets.Dataset.from_list(numbered([{"label": 0}, {"label": 1}]))
+    dataset = datasets.Dataset.from_list(labelled(0, 1))
     for names, outcomes in ((["True", "False"], [1, 0]), (["entailment", "neutral"], [None, None])):
-        labelled = dataset.cast_column("label", datasets.ClassLabel(names=names))
-        assert [question.outcome for question in read_questions(labelled)] == outcomes
+        with_names = dataset.cast_column("label", datasets.ClassLabel(names=names))
+        assert [question.outcome for question in read_questions(with_names)] == outcomes
 
 
 def test_claims_and_an_object_keyed_by_id(save):
@@ -336,7 +347,11 @@ def test_claims_and_an_object_keyed_by_id(save):
 def test_one_question_with_different_evidence_is_several(save):
     path = save("question,Evidence\nRain?,Clouds.\nRain?,Sun.\nSnow?,Frost.\n", "a.csv")
     clouds, sun, frost = read_questions(path)
-    assert [evidence_of(question) for question in (clouds, sun, frost)] == ["Clouds.", "Sun.", "Frost."]
+    assert [passages_of(each, "evidence") for each in (clouds, sun, frost)] == [
+        ["Clouds."],
+        ["Sun."],
+        ["Frost."],
+    ]
     assert (clouds.id != sun.id, frost.id) == (True, read_questions(["Snow?"])[0].id)
 
 
