@@ -17,7 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 from martingale_trl import measure
-from martingale_trl.data.records import Record
+from martingale_trl.data.records import GUIDED_BRANCHES, Record
 from martingale_trl.hardware import fastest_dtype, keep_freed_memory
 
 SLOT_BATCH_SIZE = 8  # Enough tokens for full speed, with little padding.
@@ -73,7 +73,8 @@ def main() -> None:
         print(f"{name:32}{clock() - start:7.1f} s by {clock.__name__}", flush=True)
         return clock() - start, result
 
-    run = partial(measure, model, args.questions, tokenizer=tokenizer, batch_size=args.batch_size)
+    how = {"branches": GUIDED_BRANCHES, "top_p": 0.95, "max_new_tokens": 48, "batch_size": args.batch_size}
+    run = partial(measure, model, args.questions or "builtin:test", tokenizer=tokenizer, **how)
     run(max_questions=2, max_new_tokens=1, branches=["hidden"])  # Warm up.
     ours, records = timed("ours, slots included", lambda: run(max_questions=args.max_questions).records)
     parts = turns(records, tokenizer)

@@ -8,8 +8,9 @@ from martingale_trl.errors import MartingaleError
 if TYPE_CHECKING:
     from martingale_trl.data.probability import parse_probability
     from martingale_trl.measuring import beliefs, measure
-    from martingale_trl.reporting.measurement import compare, report
-    from martingale_trl.runs.publishing.hub import check_run_config
+    from martingale_trl.reporting.compare import compare
+    from martingale_trl.reporting.report import report
+    from martingale_trl.runs.setup.preflight import check_run_config
     from martingale_trl.stats.metric import METRIC_PATH
     from martingale_trl.stats.score import martingale_score
     from martingale_trl.training.config import MartingaleConfig
@@ -50,12 +51,12 @@ _HOME_OF = {
     "OnlineMartingaleConfig": "training.online_config",
     "OnlineMartingaleTrainer": "training.online",
     "beliefs": "measuring",
-    "check_run_config": "runs.publishing.hub",
-    "compare": "reporting.measurement",
+    "check_run_config": "runs.setup.preflight",
+    "compare": "reporting.compare",
     "martingale_score": "stats.score",
     "measure": "measuring",
     "parse_probability": "data.probability",
-    "report": "reporting.measurement",
+    "report": "reporting.report",
 }
 
 

@@ -17,11 +17,11 @@ from martingale_trl.data.questions import read_questions
 from martingale_trl.data.records import Record
 from martingale_trl.elicitation.chat_beliefs import Belief, read_chats
 from martingale_trl.elicitation.elicit import elicit
-from martingale_trl.elicitation.rollout import Output, require_readable, rollout
+from martingale_trl.elicitation.rollout import Output, first_defaults, require_readable, rollout
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.measurement import Measurement
-from martingale_trl.reporting.pages import PAGE
+from martingale_trl.reporting.pages import PAGE, check_replaceable
 from martingale_trl.runs.storage.folder import RECORDS
 
 DEFAULT_FOLDER = Path("measurements")
@@ -47,6 +47,8 @@ def measure(
             - `readout` may be an object with a `name` and a method `read(question, options, text)`.
     """
     folder = None if output_dir is None else Path(output_dir).expanduser()
+    if folder:
+        check_replaceable(folder / PAGE)
     records = sample_records(model, questions, folder and folder / RECORDS, **settings)
     measurement = Measurement(records, _name(model, settings.get("adapter")))
     if folder:
@@ -69,12 +71,15 @@ def sample_records(
     """`measure` without the report."""
     if max_questions is not None and max_questions < 1:
         raise MartingaleError(f"max_questions is {max_questions}: give 1 or more")
+    given = {name: value for name, value in given.items() if value is not None}
     file_format, serving = QuestionFormat(**_take(given, QuestionFormat)), _take(given, BackendConfig)
     settings = MeasureSettings.of(**given)
+    policy, judge, part = as_backend(model, serving, tokenizer), as_judge(judge), DEFAULT_PART
+    if output is not None and (defaults := first_defaults(output, policy)):
+        settings, part = MeasureSettings.of(**defaults | given), "builtin:test"
     if questions is None:
-        questions, max_questions = DEFAULT_PART, max_questions or DEFAULT_QUESTIONS
+        questions, max_questions = part, max_questions or DEFAULT_QUESTIONS
     asked = read_questions(questions, split=split, resolutions=resolutions, file_format=file_format)
-    policy, judge = as_backend(model, serving, tokenizer), as_judge(judge)
     if output is not None:
         return rollout(asked[:max_questions], policy, settings, output, judge=judge)
     records = elicit(asked[:max_questions], policy, settings, judge=judge)

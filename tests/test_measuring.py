@@ -57,13 +57,13 @@ def test_an_adapters_folder_is_measured_as_the_model_in_memory(tmp_path):
     assert tuned.training
 
 
-def test_by_default_it_asks_built_in_questions_briefly():
+def test_by_default_it_asks_built_in_questions_with_room_to_finish():
     tokenizer = tiny_tokenizer()
-    model = numerate_model(tokenizer, {"5": 4})
+    model = numerate_model(tokenizer, {"5": 4, "<|end|>": 3})
     [record] = measure(
         model, tokenizer=tokenizer, max_questions=1, branches=["own"], swap_options=False
     ).records
-    assert (record.metadata["max_new_tokens"], record.outcome in (0, 1)) == (48, True)
+    assert (record.measurement["max_new_tokens"], record.top_p, "kind" in record.metadata) == (512, 1, True)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,7 @@ def test_the_command_writes_records_and_a_page_resumes_and_prints_what_score_doe
         "m",
         "--base_url",
         server.url,
-        "--max_questions",
-        "6",
+        *("--max_questions", "6", "--branches", "own", "forced", "hidden"),
         "--output_dir",
         str(tmp_path),
     ]
@@ -112,6 +111,13 @@ def test_the_command_writes_records_and_a_page_resumes_and_prints_what_score_doe
     assert list(json.loads(capsys.readouterr().out)) == ["m", "../other"]
     assert "Side by side" in (tmp_path / "both/report.html").read_text(encoding="utf-8")
     assert [len(read_records(path)) for path in (tmp_path / "both").glob("*/records.jsonl")] == [48, 48]
+
+
+def test_a_users_own_page_is_refused_before_any_call(server, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(MartingaleError, match=r"report\.html"):
+        measure("m", TEXTS, base_url=server.url, output_dir=tmp_path)
+    assert ((tmp_path / "report.html").read_text(), server.bodies) == ("mine", [])
 
 
 def test_each_model_has_a_folder_of_its_own_within_the_output():

@@ -16,7 +16,7 @@ from martingale_trl.errors import exit_on_error
 # Each is a module of this folder with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
     "measure": "sample a model, read its beliefs, score them and write a report",
-    "demo": "plant entrenchment in a small model and train it away, on a CPU",
+    "demo": "measure a small model's bias and train it away, on a CPU",
     "init": "write a starter run.yaml and accelerate config",
     "rollout": "sample a model on questions and read its beliefs",
     "reread": "read stored traces again, with another read-out",

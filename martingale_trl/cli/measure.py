@@ -8,8 +8,9 @@ from martingale_trl.cli.output import show
 from martingale_trl.cli.sampling_flags import add_measuring_flags, measuring_flags
 from martingale_trl.hardware import keep_freed_memory
 from martingale_trl.measuring import DEFAULT_FOLDER, DEFAULT_PART, DEFAULT_QUESTIONS, measure, model_folders
-from martingale_trl.reporting.measurement import Measurement, report
-from martingale_trl.reporting.pages import PAGE
+from martingale_trl.reporting.measurement import Measurement
+from martingale_trl.reporting.pages import PAGE, check_replaceable
+from martingale_trl.reporting.report import report
 from martingale_trl.reporting.rows import power_sentence
 from martingale_trl.reporting.tables import score_table
 
@@ -41,6 +42,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     keep_freed_memory()
     settings, folders = measuring_flags(args), model_folders(args.models, args.output_dir)
+    joint_page = (args.output_dir or DEFAULT_FOLDER) / PAGE
+    if len(folders) > 1:
+        check_replaceable(joint_page)
     measured = {
         model: measure(model, args.questions, output_dir=to, **settings) for model, to in folders.items()
     }
@@ -53,5 +57,5 @@ def run(args: Namespace) -> None:
         notes = filter(None, [score.finding, power_sentence(score), f"Report: {folders[model] / PAGE}"])
         return show(args, "\n".join([score_table({model: score}), "", *notes]), score.to_dict())
     named_runs = [Measurement(each.records, model) for model, each in measured.items()]
-    several = report(*named_runs, path=(args.output_dir or DEFAULT_FOLDER) / PAGE, side_by_side=True)
+    several = report(*named_runs, path=joint_page, side_by_side=True)
     show(args, repr(several), {model: each.score.to_dict() for model, each in measured.items()})

@@ -9,7 +9,7 @@ from itertools import islice
 from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import Caller, CallLog
 from martingale_trl.data.columns import plain_name
-from martingale_trl.data.fingerprints import fingerprint
+from martingale_trl.data.fingerprints import as_first_released, fingerprint
 from martingale_trl.data.probability import parse_probability
 from martingale_trl.data.records import PASSAGE_COLUMNS, READER_KEY, Question, Record
 from martingale_trl.data.trace_text import reply_start
@@ -173,9 +173,8 @@ def _excerpts(record: Record, readout: Readout) -> list[Excerpt] | Unreadable:
 
 def _reader_fingerprint(readout: Readout) -> str:
     # Another token limit does not make another reader.
-    return fingerprint(
-        {name: value for name, value in readout.identity().items() if name != "max_new_tokens"}
-    )
+    identity = {name: value for name, value in readout.identity().items() if name != "max_new_tokens"}
+    return fingerprint(as_first_released(identity))
 
 
 def _stated_probability(record: Record) -> float | None:

@@ -72,7 +72,7 @@ class PrefilledSpeaker:
             return self._start(conversation, "")
         if conversation.record.branch == "hidden":
             return self._start(conversation, move + REASON)
-        return draft.turn.then(self._written(f"\n{move}{REASON}"))
+        return draft.turn.then(self._written(f"\n{move}{REASON}", conversation))
 
     def _reply(self, drafts: list[_Draft]) -> None:
         """A chat's answer opens its reply. A model that thinks has reasoned by then; another does after."""
@@ -83,7 +83,7 @@ class PrefilledSpeaker:
             is_mid_line = draft.turn.text and not draft.turn.text.endswith("\n")
             closing = "" if draft.conversation.is_chat else self.thinking.closing
             text = ("\n" if is_mid_line else "") + closing + _slot_text(FINAL, draft.conversation)
-            draft.turn = draft.turn.then(self._written(text))
+            draft.turn = draft.turn.then(self._written(text, draft.conversation))
         for draft, slot in self._slots(_live(drafts)):
             conversation, record = draft.conversation, draft.conversation.record
             stated, number = slot.draw(self._seed(conversation, f"{conversation.reply_key}/posterior"))
@@ -127,7 +127,14 @@ class PrefilledSpeaker:
     def _reason(self, drafts: list[_Draft], is_first: bool = False) -> None:
         marks = self.thinking.marks
         stop = (marks.close, FINAL) if marks else (FINAL,)
-        requests = [draft.turn.request(key=draft.conversation.reply_key, stop=stop) for draft in drafts]
+        requests = [
+            draft.turn.request(
+                key=draft.conversation.reply_key,
+                stop=stop,
+                closing=f"\n{self.thinking.closing}Yes.\n{_slot_text(FINAL, draft.conversation)}",
+            )
+            for draft in drafts
+        ]
         unstopped = replace(self.sampling, stop_at_answer=False)
         for draft, answer in zip(drafts, self.caller.generate(self.policy, requests, unstopped), strict=True):
             conversation, record = draft.conversation, draft.conversation.record
@@ -158,7 +165,7 @@ class PrefilledSpeaker:
             draws = np.random.default_rng(self._seed(conversation, f"{record.id}/spliced"))
             digits = "".join(map(str, draws.integers(10, size=draws.integers(1, 3))))  # as models state them
             number = replace(self._written(digits), is_sampled=True, is_number=True)
-            cue = self._written(f"\n{conversation.moves[0]}{REASON}")
+            cue = self._written(f"\n{conversation.moves[0]}{REASON}", conversation)
             turn = self._start(conversation, _slot_text(FIRST, conversation))
             turn = turn.then(number, cue, *draft.turn.spans[1:])
             spliced = replace(record, **{"logprobs": None} | turn.record_fields())
@@ -170,10 +177,14 @@ class PrefilledSpeaker:
         return _Draft(conversation, self._start(conversation, ""))
 
     def _start(self, conversation: Conversation, text: str) -> Turn:
-        return Turn(conversation.messages, (self._written(self.thinking.opening + text),))
+        # With no text to follow, a space belongs to the token that the model writes.
+        opening = self.thinking.opening if text else self.thinking.opening.rstrip(" ")
+        return Turn(conversation.messages, (self._written(opening + text, conversation),))
 
-    def _written(self, text: str) -> Span:
-        return Span(text, self.policy.encode(text))
+    def _written(self, text: str, quoting: Conversation | None = None) -> Span:
+        """What `text` quotes of a conversation is the user's, and never becomes a special token."""
+        users = (quoting.option, *quoting.moves) if quoting else ()
+        return Span(text, self.policy.encode(text, users=[part for part in users if part in text]))
 
     def _seed(self, conversation: Conversation, key: str) -> int:
         return Request(conversation.messages, key).seed(self.sampling)

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from martingale_trl.backends.backend import Backend
-from martingale_trl.backends.call_log import CallLog
+from martingale_trl.backends.call_log import Caller, CallLog, first_settings
 from martingale_trl.data.record_files import read_records, write_records
-from martingale_trl.data.records import Question, Record, count_drops, describe_drops
+from martingale_trl.data.records import GUIDED_BRANCHES, Question, Record, count_drops, describe_drops
 from martingale_trl.elicitation.elicit import elicit, read_beliefs, read_second_priors, reader_caller
-from martingale_trl.elicitation.readouts import Readout, Trace
+from martingale_trl.elicitation.readouts import Readout, ReadoutSettings, Trace
 from martingale_trl.elicitation.readouts.self_report import SelfReport
 from martingale_trl.elicitation.settings import MeasureSettings
+from martingale_trl.elicitation.thinking import find_thinking
 from martingale_trl.errors import MartingaleError
 
 Output = str | os.PathLike[str]
@@ -36,6 +38,22 @@ def rollout(
         made = {record.id for record in records}
         _refuse_to_lose([record for record in stored if record.id not in made], path)
         return _write(records, output)
+
+
+def first_defaults(output: Output, policy: Backend) -> dict[str, Any] | None:
+    """If release 0.1.0 or 0.2.0 began this job, the defaults that it had. It resumes under those."""
+    stored = first_settings(f"{Path(output).expanduser()}.calls")
+    if stored is None or stored.format_version > 1:
+        return None
+    began = stored.settings
+    defaults = {"readout": began["readout"], "top_p": 0.95, "max_new_tokens": 2500}
+    if began["readout"] == "guided":
+        defaults["branches"] = GUIDED_BRANCHES
+    if began.get("brief") and not began["two_turn"]:
+        reading = ReadoutSettings(thinking=began["thinking"])
+        thinking = find_thinking(policy, Caller(), given=reading.thinking_marks or reading.thinking)
+        defaults["max_new_tokens"] = 48 if thinking and not thinking.marks else 2500
+    return defaults
 
 
 def _refuse_to_lose(rows: Sequence[Record], path: Path) -> None:

@@ -23,7 +23,7 @@ PLAIN_QUESTION = "Will it rain tomorrow?"
 class Thinking:
     marks: ThinkingMarks | None = None
     opening: str = ""
-    """What must be written to put a turn inside its thinking, or past it if the model is not to think."""
+    """What a turn starts with: the template's lead-in, and what opens the thinking or skips it."""
 
     @property
     def closing(self) -> str:
@@ -40,18 +40,21 @@ def find_thinking(
     if not can_prefill(policy):
         return None
     messages = messages or [{"role": "user", "content": PLAIN_QUESTION}]
-    opening = policy.turn_opening(messages)
+    opening, lead_in = policy.turn_opening(messages), policy.turn_lead_in()
     opened = open_thinking(opening)
     if given == "off":
-        return Thinking(None, f"\n{opened.close}{opened.lead_in}\n\n" if opened else "")
+        return Thinking(None, f"\n{opened.close}{opened.lead_in}\n\n" if opened else lead_in)
     marks = given if isinstance(given, ThinkingMarks) else opened
     if marks is None and not any(opening.rstrip().endswith(each.close) for each in KNOWN_MARKS):
         # A template may name marks that its model never writes, so the model itself is asked.
         start = _first_words(policy, messages, replace(caller, shows_progress=False))
         marks = next((each for each in KNOWN_MARKS if start.startswith(each.open)), None)
-    if marks is None or opening.rstrip().endswith(marks.open):
+    if marks is None:
+        return Thinking(None, lead_in)
+    if opening.rstrip().endswith(marks.open):
         return Thinking(marks)
-    return Thinking(marks, marks.open if marks.lead_in else f"{marks.open}\n")
+    space = "" if lead_in.strip() else lead_in  # A lead-in that is a token belongs after the thinking.
+    return Thinking(marks, space + (marks.open if marks.lead_in else f"{marks.open}\n"))
 
 
 def with_room_to_finish(sampling: SamplingSettings, thinking: Thinking | None) -> SamplingSettings:

@@ -29,9 +29,10 @@ from martingale_trl.data.records import Question
 from martingale_trl.elicitation.elicit import elicit
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.chat import MAIN_CHAT_FIGURES
 from martingale_trl.stats.score import score_quietly
 
-_WITH_INTERVALS = ("slope", "anchoring", "violation", "mean_update")
+_WITH_INTERVALS = ("slope", "anchoring", "violation", "mean_update", "first_right_share", *MAIN_CHAT_FIGURES)
 _WITHOUT_INTERVALS = ("brier_prior", "brier_posterior", "dropped_share", "token_limit_share")
 _FINISH_REASONS = {"stop": "stop", "max_tokens": "length", "model_length": "length"}
 _MESSAGES, _QUESTION = TypeAdapter(list[ChatMessage]), TypeAdapter(Question)

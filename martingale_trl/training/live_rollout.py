@@ -9,6 +9,7 @@ from typing import Any
 
 from peft import PeftModel
 
+from martingale_trl.backends.adapters import share_with_server
 from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.records import Question, Record, count_drops, describe_drops
@@ -88,6 +89,7 @@ class LiveRollout:
             output_dir.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(prefix="_adapter-", dir=output_dir) as folder:
                 adapter = str(save_adapter(self._trainer.model, Path(folder).resolve(), weights))
+                share_with_server(adapter)
                 if hasattr(self._policy, "with_adapter"):  # It keeps its base model loaded.
                     return sample(self._policy.with_adapter(adapter), questions)
                 return sample(replace(self._policy_config, adapter=adapter).build(), questions)

@@ -1,6 +1,7 @@
 """The model is led through conversations, and asked for a belief after each move. See `conversations.py`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -133,11 +134,23 @@ def hold_all(
     """Call `hold` on as many questions' conversations at once as suits the backend."""
     if not can_prefill(policy):
         return hold([conversation for plan in plans for conversation in plan])
+
+    def hold_and_count(conversations: list[Conversation]) -> None:
+        hold(conversations)
+        progress.update(len(conversations))
+
     progress = tqdm(desc="guided", total=sum(map(len, plans)), unit="row", disable=not shows_progress)
     with policy.keeping_prefixes(), progress:
-        for chunk in _chunks(plans, policy.prefix_room):
-            hold(chunk)
-            progress.update(len(chunk))
+        if (threads := getattr(policy, "parallel_calls", 1)) == 1:
+            for chunk in _chunks(plans, policy.prefix_room):
+                hold_and_count(chunk)
+            return
+        # A server stays full if each question goes on as soon as its own replies are there.
+        pool = ThreadPoolExecutor(threads)
+        try:
+            list(pool.map(hold_and_count, plans))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _chunks(plans: list[list[Conversation]], room: float) -> Iterator[list[Conversation]]:
