@@ -13,6 +13,10 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|can(not|'t) allocate memory|not enough memory|bad_alloc|STATUS_ALLOC_FAILED",
     re.IGNORECASE,
 )
+# Likewise: safetensors, tokenizers and torch each report a failed write with an error of their own.
+_DISK_IS_FULL = re.compile(
+    r"No space left on device|Disk quota exceeded|File too large|unexpected pos \d+ vs|file write failed"
+)
 
 
 class MartingaleError(ValueError):
@@ -41,6 +45,12 @@ def message_for(error: BaseException) -> str | None:
     """What to tell a user, or None for a bug of ours, which needs its traceback."""
     if isinstance(error, MartingaleError):
         return str(error)
+    if _DISK_IS_FULL.search(str(error)):
+        detail = " ".join(str(error).split())[:300]
+        return (
+            f"a file could not be written, as the disk is full or a limit is reached ({detail}). Free some "
+            "space and run again; a training goes on with --resume_from_checkpoint true."
+        )
     if is_out_of_memory(error):
         detail = " ".join(str(error).split())[:300] or type(error).__name__
         return (

@@ -40,6 +40,11 @@ class BaseTrainer(SFTTrainer):
     def _before_checkpoint(self, folder: Path) -> None:
         """Every rank calls it, before anything is written there."""
 
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        """A figure can be missing from one evaluation. Its KeyError would cost the checkpoint."""
+        name = f"eval_{(self.args.metric_for_best_model or '').removeprefix('eval_')}"
+        return name in metrics and super()._determine_best_metric(metrics, trial)
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self._before_checkpoint(Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}")
         super()._save_checkpoint(model, trial)

@@ -4,13 +4,11 @@ Every rank derives the same schedule from the seed. So a step's rows, advantages
 not depend on how the step is split over ranks and accumulation, and no rank has to ask another.
 """
 
-import hashlib
 import heapq
-import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
 from operator import itemgetter
@@ -22,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import compute_advantages
-from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings, reward_settings
+from martingale_trl.training.config import MartingaleConfig, PolicyConfig, reward_settings
 from martingale_trl.training.dataset import PreparedDataset
 from martingale_trl.training.tokenization import TokenizedRecord
 
@@ -127,19 +125,6 @@ class Schedule:
     def advantages(self) -> list[dict[int, float]]:
         """For each step, its rows' advantages by index."""
         return [dict(zip(step, self._advantages_of(step), strict=True)) for step in self.steps]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes with the rows, their order or their rewards, but not with the split over ranks."""
-        settings = [v if isinstance(v, str | None) else float(v) for v in astuple(reward_settings(self.args))]
-        digest = hashlib.sha256(json.dumps([settings, self.refit_each_step]).encode())
-        for step in self.steps:
-            rows = [self.data.rows[index] for index in step]
-            read = [(r.key, r.record.beliefs, r.record.outcome, r.record.stated_probability) for r in rows]
-            digest.update(json.dumps(read).encode())
-            if loss_settings(self.args).reweights:  # The weights have mean 1 in each question.
-                digest.update(json.dumps([row.record.question_id for row in rows]).encode())
-        return digest.hexdigest()
 
     def micro_batches(self, steps: int | None = None) -> list[MicroBatch]:
         """This rank's forward passes for the first `steps` steps. Every rank gets the same number."""

@@ -1,6 +1,8 @@
 """The settings that both trainers share, and those of `MartingaleTrainer`."""
 
 import math
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -87,6 +89,10 @@ class PolicyConfig(BaseConfig):
     )
     vocab_chunk_size: int = setting(8192, "Vocabulary entries whose logits exist at one time.")
 
+    overwrite_output_dir: bool = setting(
+        False, "Delete the checkpoints and the model that output_dir holds, unless resuming."
+    )
+
     # Inherited settings whose defaults do not suit a policy gradient
     weight_decay: float = setting(0.01, "AdamW's weight decay.")
     bf16: bool | None = setting(None, "Mixed precision. By default on where a GPU has bf16.")
@@ -100,6 +106,11 @@ class PolicyConfig(BaseConfig):
         if self.bf16 is None:
             on_gpu = torch.cuda.is_available() and not self.use_cpu
             self.bf16 = on_gpu and not self.fp16 and fastest_dtype() == "bfloat16"
+        if not self.bf16 and os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16":
+            # The launcher's precision would otherwise meet weights that were loaded for another.
+            os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
+        if self.greater_is_better is None and self.metric_for_best_model is not None:
+            self.greater_is_better = _greater_is_better(self.metric_for_best_model)
         super().__post_init__()
 
     def _check_values(self) -> None:
@@ -149,6 +160,7 @@ class PolicyConfig(BaseConfig):
             ("neftune_noise_alpha", self.neftune_noise_alpha, "noise makes the policy unlike the sampler"),
             ("completion_only_loss", self.completion_only_loss is False, "prompts never get credit"),
             ("dataloader_drop_last", self.dataloader_drop_last, "a short last batch is weighted exactly"),
+            ("ignore_data_skip", self.ignore_data_skip, "a resumed training would repeat rows"),
             ("hub_token", self.hub_token, stored),
             ("a token in model_init_kwargs", has_token, stored),
             ("chat_template_path", self.chat_template_path, "rows keep the sampler's template"),
@@ -213,11 +225,11 @@ class MartingaleConfig(PolicyConfig):
     )
 
     # Inherited settings with another default or meaning
-    learning_rate: float = setting(1e-6, "The peak learning rate.")
+    learning_rate: float | None = setting(None, "By default 3e-5 for an adapter, and 1e-6 for all weights.")
     lr_scheduler_type: str = setting("constant", "The learning-rate schedule.")
     num_train_epochs: float = setting(1.0, "Epochs over the round's rows.")
     per_device_train_batch_size: int = setting(4, "The most rows in one forward pass.")
-    max_length: int | None = setting(4096, "Longer rows lose the start of their prompt.")
+    max_length: int | None = setting(4096, "A row with more tokens, its prompt included, is dropped.")
 
     def _check_values(self) -> None:
         super()._check_values()
@@ -228,6 +240,32 @@ class MartingaleConfig(PolicyConfig):
                 ("ols_scope", self.ols_scope == "batch"),
                 ("logprob_reduction", self.logprob_reduction == "mean"),
             )
+
+
+def _greater_is_better(metric: str) -> bool:
+    """transformers would take any figure but a loss to be better when it is greater."""
+    if metric.endswith(("loss", "kl", "brier_prior", "brier_posterior", "violation", "n_dropped")):
+        return False
+    if metric.endswith("auc_posterior_mean"):
+        return True
+    raise MartingaleError(
+        f"metric_for_best_model={metric!r} has no best direction of its own: a slope, drift or anchoring is "
+        "best at 0. Choose by brier_posterior, or set greater_is_better."
+    )
+
+
+def fill_defaults(args: PolicyConfig, defaults: Mapping[str, Any]) -> None:
+    """Set what the user left unset. A default that was filled in earlier counts as unset."""
+    filled = vars(args).setdefault("filled_defaults", {})
+    for name in defaults.keys() & {each.name for each in fields(args)}:
+        if getattr(args, name) in (None, filled.get(name)):
+            setattr(args, name, defaults[name])
+            filled[name] = defaults[name]
+    # transformers has already put the unset rate in place of "auto" in a DeepSpeed config.
+    for section, key in (("optimizer", "lr"), ("scheduler", "warmup_max_lr")) if args.deepspeed else ():
+        params = args.hf_deepspeed_config.config.get(section, {}).get("params", {})
+        if key in params and params[key] is None:
+            params[key] = args.learning_rate
 
 
 def check_config(args: PolicyConfig) -> None:

@@ -4,16 +4,18 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from datasets import IterableDataset
 
+from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.record_files import records_from_rows
 from martingale_trl.data.records import Record, describe_drops
 from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.objectives.rewards import Advantages, compute_advantages, missing_input
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
-from martingale_trl.training.tokenization import UNLIKE_TEMPLATE, RecordTokenizer, TokenizedRecord
+from martingale_trl.training.tokenization import TOO_LONG, UNLIKE_TEMPLATE, RecordTokenizer, TokenizedRecord
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ _FIXES = {
     "no stated_probability": "Add a stated_probability column, or use brier_source='posterior'.",
     "empty prompt": "Each row needs a prompt column.",
     "no credited token": "Each row needs a completion column with sampled text that the loss mask keeps.",
-    "completion longer than max_length": "Raise max_length.",
+    TOO_LONG: "Raise max_length.",
     UNLIKE_TEMPLATE: "Give the sampler's chat_template_kwargs, and completions with the model's own marks.",
 }
 
@@ -36,14 +38,19 @@ class PreparedDataset:
     advantages: Advantages
     drops: Counter[str]
     other_branches: Counter[str]
-    """Forced and hidden rows. They are no failures, but the policy did not state their priors."""
+    """Rows of any branch but `own`. They are no failures, but the reward has no use for them."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the rows' tokens, and of all that a reward reads."""
+        read = ("question_id", "swapped", "beliefs", "outcome", "stated_probability", "prior_mean")
+        return fingerprint([[row.key, *(getattr(row.record, name) for name in read)] for row in self.rows])
 
     def metrics(self) -> dict[str, float]:
         return {
             "rows": len(self.rows),
             "dropped_rows": self.drops.total(),
             **{f"{branch}_rows": count for branch, count in self.other_branches.items()},
-            "cut_prompts": sum(row.prompt_was_cut for row in self.rows),
             "reward": float(self.advantages.rewards.mean()),
             "reward_std": float(self.advantages.rewards.std(ddof=1)),
             **self.advantages.metrics,
@@ -82,7 +89,7 @@ def prepare_dataset(
         )
     if args.should_log:
         kept = [f"kept {len(rows)} rows; {left_out}"] if left_out else []
-        for warning in (*kept, *_warnings(rows, args), *advantages.warnings):
+        for warning in (*kept, *_warnings(rows), *advantages.warnings):
             logger.warning(f"{name}: {warning}")
     return PreparedDataset(name, rows, advantages, drops, others)
 
@@ -107,9 +114,7 @@ def _left_out(drops: Counter[str], other_branches: Counter[str]) -> Iterator[str
         yield f"{counts} rows are for measuring only: the reward needs the model's own prior."
 
 
-def _warnings(rows: list[TokenizedRecord], args: MartingaleConfig) -> Iterator[str]:
-    if cut := sum(row.prompt_was_cut for row in rows):
-        yield f"{cut} prompts lost their start to fit max_length={args.max_length}."
+def _warnings(rows: list[TokenizedRecord]) -> Iterator[str]:
     if truncated := sum(row.record.top_p is not None and row.record.top_p < 1 for row in rows):
         yield (
             f"{truncated} rows were sampled with top_p below 1, so the loss scores another distribution "

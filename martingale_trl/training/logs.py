@@ -11,7 +11,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from martingale_trl.stats.score import Score
 
-_LOGGED = (
+LOGGED = (
     "n_trajectories",
     "slope",
     "stderr",
@@ -31,7 +31,7 @@ _LOGGED = (
 
 def score_logs(score: Score, *also: str) -> dict[str, float]:
     """A figure that does not exist is left out: 0 would read as success, and JSON has no NaN."""
-    figures = {name: getattr(score, name) for name in (*_LOGGED, *also)}
+    figures = {name: getattr(score, name) for name in (*LOGGED, *also)}
     return {name: value for name, value in figures.items() if value is not None}
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import random
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,6 +22,8 @@ from transformers import (
 )
 from transformers.utils import has_file
 
+from martingale_trl.backends.adapters import adapter_base
+from martingale_trl.data.fingerprints import source_fingerprint
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hub_errors import is_adapter, loading
 from martingale_trl.training import _private, sharding
@@ -52,16 +55,55 @@ def saved_adapter(name: str, **hub: Any) -> PeftConfig | None:
 
 def base_of(name: str, **hub: Any) -> tuple[str, dict[str, Any]]:
     """The name and Hub arguments of the model itself: `name`'s own, or those of a saved adapter's base."""
-    adapter = saved_adapter(name, **hub)
-    return (adapter.base_model_name_or_path, hub | {"revision": adapter.revision}) if adapter else (name, hub)
+    if (adapter := saved_adapter(name, **hub)) is None:
+        return name, hub
+    base = adapter_base(name) if Path(name).is_dir() else adapter.base_model_name_or_path
+    return base, hub | {"revision": adapter.revision}
 
 
 def config_of(model: str | Model, args: PolicyConfig) -> PreTrainedConfig:
     if not isinstance(model, str):
         return model.config
     base, hub = base_of(model, **hub_kwargs(args))
-    with loading("the model", base):
-        return AutoConfig.from_pretrained(base, trust_remote_code=args.trust_remote_code, **hub)
+    try:
+        with loading("the model", base):
+            return AutoConfig.from_pretrained(base, trust_remote_code=args.trust_remote_code, **hub)
+    except MartingaleError as error:
+        if base == model:
+            raise
+        raise MartingaleError(
+            f"{error} It is the base of the adapter {model}: if it has moved, give its place as "
+            "base_model_name_or_path in the adapter's adapter_config.json."
+        ) from None
+
+
+def name_of(model: str | Model, args: PolicyConfig) -> str:
+    """The last part of its name or its base's, which stays the same when a project moves."""
+    return Path(config_of(model, args).name_or_path).name
+
+
+def identity(model: Model, args: PolicyConfig, was_loaded: bool) -> dict[str, str]:
+    """What tells these starting weights from others. `was_loaded` says that the trainer read them from files."""
+    found, is_wrapped = {"model": name_of(model, args)}, isinstance(model, PeftModel)
+    if sharding.shards_weights(args):  # No rank holds them, so their files stand for them.
+        if Path(source := model.config.name_or_path).is_dir():
+            found["model's files"] = source_fingerprint(source)
+        return found
+    found["model's weights"] = _checksum(
+        w for w in model.parameters() if not (is_wrapped and w.requires_grad)
+    )
+    if (
+        is_wrapped and was_loaded
+    ):  # One that a script has just made is random, and its checkpoint replaces it.
+        found["starting adapter"] = _checksum(w.float() for w in model.parameters() if w.requires_grad)
+    return found
+
+
+def _checksum(weights: Iterable[torch.Tensor]) -> str:
+    total = 0
+    for weight in weights:
+        total = zlib.crc32(weight.data.cpu().flatten().view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
 
 
 def vocab_size(model: str | Model, args: PolicyConfig) -> int | None:
@@ -96,7 +138,7 @@ def load_model(
     if base == name:
         return model
     with loading("the adapter", name):
-        return PeftModel.from_pretrained(
+        adapted = PeftModel.from_pretrained(
             model,
             name,
             is_trainable=True,
@@ -104,6 +146,8 @@ def load_model(
             torch_device="cpu",  # PEFT would read the file onto "cuda", with no rank's number.
             **hub_kwargs(args),
         )
+    adapted.active_peft_config.base_model_name_or_path = base  # Where it was found, for the next save.
+    return adapted
 
 
 def adapter_config_of(
@@ -202,7 +246,7 @@ def adapter_left_exact(model: Model) -> Iterator[None]:
 
 
 def protect_small_updates(model: Model, args: PolicyConfig) -> None:
-    """Keep adapters in fp32 (TRL makes QLoRA's bf16), and warn of other trained half-precision weights."""
+    """Keep adapters in fp32 (TRL makes QLoRA's bf16), and refuse other trained half-precision weights."""
     halves = [w for w in model.parameters() if w.requires_grad and w.dtype in (torch.bfloat16, torch.float16)]
     has_adapter, has_master_copy = isinstance(model, PeftModel), sharding.keeps_fp32_copy(args)
     if not halves or (has_adapter and has_master_copy):
@@ -210,11 +254,15 @@ def protect_small_updates(model: Model, args: PolicyConfig) -> None:
     if has_adapter and (args.bf16 or args.fp16):
         for weight in halves:
             weight.data = weight.data.float()
+    elif not has_master_copy:
+        raise MartingaleError(
+            f"the trained weights are in {halves[0].dtype}, which would round most steps away. Leave dtype "
+            "unset or load them in float32, or train a LoRA adapter with bf16=True."
+        )
     elif args.should_log:
-        lost = "a round's small changes when it is saved" if has_master_copy else "most small steps"
         logger.warning(
-            f"The model is trained in {halves[0].dtype}, which rounds away {lost}. "
-            "LoRA avoids that, as do float32 weights."
+            f"DeepSpeed saves the model in {halves[0].dtype}, which rounds away a short training's changes. "
+            "LoRA avoids that, as does FSDP2."
         )
 
 
@@ -240,8 +288,9 @@ def unmatched_targets(model: Model) -> list[str]:
     return [target for target in listed if not any(name.endswith(f".{target}") for name in names)]
 
 
-def warn_of_unmatched_targets(model: Model) -> None:
-    for target in unmatched_targets(model):
-        logger.warning(
-            f"The adapter's target {target!r} matches no module of this model. Check its spelling."
+def refuse_unmatched_targets(model: Model) -> None:
+    if unmatched := unmatched_targets(model):
+        raise MartingaleError(
+            f"the adapter's target {unmatched[0]!r} matches no module of this model. Check its spelling in "
+            "target_modules (lora_target_modules in a recipe), or remove it."
         )

@@ -1,6 +1,7 @@
 """`MartingaleTrainer`: ties the rows, the schedule, the log-probs and the loss into TRL's loop."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,15 +15,15 @@ from transformers.trainer_utils import EvalLoopOutput
 from trl.trainer import disable_dropout_in_model
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.training import checkpoints, models, refusals, sharding
+from martingale_trl.training import checkpoints, migration, models, refusals, sharding
 from martingale_trl.training.batches import MicroBatch, Schedule, ScheduleLoader
 from martingale_trl.training.config import MartingaleConfig, check_config, loss_settings, round_settings
 from martingale_trl.training.dataset import PreparedDataset, Rollouts, prepare_dataset
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import RunningMeans
 from martingale_trl.training.loss import LossInputs, row_losses
-from martingale_trl.training.reference import RoundReferences
-from martingale_trl.training.tokenization import RecordTokenizer
+from martingale_trl.training.reference import FILE_NAME, RoundReferences
+from martingale_trl.training.tokenization import TOO_LONG, RecordTokenizer
 from martingale_trl.training.trainer import PolicyTrainer
 
 
@@ -42,6 +43,8 @@ class MartingaleTrainer(PolicyTrainer):
 
     The other arguments are those of `SFTTrainer`.
     """
+
+    _state_file, _old_defaults = FILE_NAME, migration.OFFLINE_DEFAULTS
 
     def __init__(
         self,
@@ -86,6 +89,7 @@ class MartingaleTrainer(PolicyTrainer):
             disable_dropout_in_model(self.model)
         self._scorer = TokenScorer(self.model, args)
         self._eval_means = RunningMeans()
+        self._built_from["ref_model"] = None if ref_model is None else models.name_of(ref_model, args)
 
     # The loss
 
@@ -119,11 +123,34 @@ class MartingaleTrainer(PolicyTrainer):
 
     # Training
 
+    def _todays_defaults(self, has_adapter: bool) -> dict[str, Any]:
+        return {"learning_rate": 3e-5 if has_adapter else 1e-6}
+
+    def _use_defaults(self, defaults: Mapping[str, Any]) -> None:
+        super()._use_defaults(defaults)
+        if defaults.get("cuts_prompts") and any(data.drops[TOO_LONG] for _, data in self._prepared.values()):
+            self._record_tokenizer.cuts_prompts = True
+            self._prepared.clear()
+
+    def _settings(self) -> dict[str, Any]:
+        loss = asdict(loss_settings(self.args))  # With the defaults of the reward's mode.
+        return super()._settings() | loss | {"rows": self._schedule(0).data.fingerprint}
+
+    def _require_same_as_old(self, checkpoint: Path) -> None:
+        built = self._built_from
+        frozen = [built["model"] if built["has an adapter"] else None, built["ref_model"]]
+        names = [name for name in frozen if name is not None]
+        migration.require_same_round(checkpoint / FILE_NAME, self._schedule(0), names)
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        return len(self._schedule(0).steps)
+
     def _begin(self, checkpoint: Path | None) -> int:
         if checkpoint is None:
             return 0
         self._reference.load(checkpoint)
-        epochs, rest = divmod(checkpoints.steps_in(checkpoint), len(self._schedule(0).steps))
+        epochs, rest = divmod(checkpoints.steps_in(checkpoint), self._steps_per_epoch)
         return epochs * self._schedule(0).tokens() + self._schedule(epochs).tokens(rest)
 
     def _store(self, checkpoint: Path) -> None:
@@ -148,6 +175,13 @@ class MartingaleTrainer(PolicyTrainer):
         return len(dataloader.data.rows)
 
     # Evaluation
+
+    def _metric_names(self) -> list[str]:
+        loss = loss_settings(self.args)
+        names = ["loss", "policy_loss", "logps", *(["kl"] if loss.beta else [])]
+        if loss.reweights:
+            names.append("start_kl")
+        return [*names, "ratio", "clip_ratio"] if loss.clip_epsilon else names
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         sharding.require_started(self)

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
@@ -21,21 +21,22 @@ from transformers.trainer_utils import TrainOutput
 from trl.trainer import disable_dropout_in_model
 
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
-from martingale_trl.data.fingerprints import fingerprint
+from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
 from martingale_trl.data.questions import QuestionSource, read_questions
 from martingale_trl.data.records import EXACT_COLUMNS, Question, Record, describe_drops, exact_beliefs
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.elicitation.turns import DIGITS
-from martingale_trl.errors import MartingaleError, refuse_newer_format
+from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.stats.score import score_quietly
-from martingale_trl.training import checkpoints, models, refusals, sharding
+from martingale_trl.training import checkpoints, migration, models, refusals, sharding
 from martingale_trl.training.config import check_config
 from martingale_trl.training.live_rollout import LiveRollout
 from martingale_trl.training.logprobs import TokenScorer
-from martingale_trl.training.logs import score_logs
+from martingale_trl.training.logs import LOGGED, score_logs
 from martingale_trl.training.online_config import (
+    DEFAULT_OBJECTIVES,
     OnlineMartingaleConfig,
     measure_settings,
     objective_weights,
@@ -50,7 +51,8 @@ from martingale_trl.training.trainer import PolicyTrainer
 
 logger = logging.getLogger(__name__)
 
-_STATE_FILE, _STATE_VERSION = "online_state.json", 1
+_STATE_FILE = "online_state.json"
+_JUDGES_SPEED = {"api_key_env", "base_url", "batch_size", "max_retries", "timeout"}
 
 
 class OnlineMartingaleTrainer(PolicyTrainer):
@@ -70,6 +72,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
 
     args: OnlineMartingaleConfig
     control: Any
+    _state_file, _old_defaults = _STATE_FILE, migration.ONLINE_DEFAULTS
     _sampled: tuple[int, int] | None
     """The epoch and number of the generation batch in the buffer."""
 
@@ -117,7 +120,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         self._rollout = LiveRollout(self, sampler_backend(args, tokenizer), cast(dict | None, args.judge))
         for questions in (self._questions, *self._held_out.values()):
             self._rollout.check(questions, self._measuring)
-        self.add_callback(_SaveBetweenGenerationBatches(self))
+        self._built_from["questions"] = fingerprint(repr([astuple(each) for each in self._questions]))
 
     @property
     def _measuring(self) -> MeasureSettings:
@@ -159,22 +162,22 @@ class OnlineMartingaleTrainer(PolicyTrainer):
     # The schedule: an epoch is cut into generation batches, and each of those into steps.
 
     @property
-    def _questions_per_step(self) -> int:
-        return self._rows_per_pass * self.args.gradient_accumulation_steps * self.args.world_size
-
-    @property
     def _steps_per_generation(self) -> int:
         """Optimiser steps, in one iteration over a generation batch."""
         return (self.args.steps_per_generation or 0) // self.args.gradient_accumulation_steps or 1
 
     @property
     def _steps_per_epoch(self) -> int:
-        return math.ceil(len(self._questions) / self._questions_per_step) * self.args.num_iterations
+        return math.ceil(len(self._questions) / self._global_batch) * self.args.num_iterations
 
     def _place_of(self, global_step: int) -> tuple[int, int, int]:
         """A step's epoch, its generation batch within the epoch, and its number within that batch."""
         epoch, step = divmod(global_step, self._steps_per_epoch)
         return epoch, *divmod(step, self._steps_per_generation * self.args.num_iterations)
+
+    def _can_go_on_after(self, steps: int) -> bool:
+        """A checkpoint holds no rollouts, so training can go on only from the end of a generation batch."""
+        return self._place_of(steps)[2] == 0
 
     def get_train_dataloader(self) -> DataLoader:
         """It only counts forward passes. Accelerate must not prepare it: it would share them out."""
@@ -188,6 +191,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         epoch, generation, step = self._place_of(self.state.global_step)
         if self._sampled != (epoch, generation):
+            self._find_old_token_limit()
             self._prepare_steps(model, *self._generation_batch(epoch, generation))
             self._sampled = (epoch, generation)
         batch = self._steps[step % len(self._steps)][inputs["forward_pass"]]
@@ -195,7 +199,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
 
     def _generation_batch(self, epoch: int, generation: int) -> tuple[list[Question], MeasureSettings]:
         """What to sample, and how. It depends on the seeds and the place alone, and not on any weights."""
-        args, size = self.args, self._questions_per_step * self._steps_per_generation
+        args, size = self.args, self._global_batch * self._steps_per_generation
         draws = np.random.default_rng([args.seed if args.data_seed is None else args.data_seed, epoch])
         order, coins = draws.permutation(len(self._questions)), draws.random(len(self._questions))
         settings = self._measuring
@@ -221,7 +225,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         except MartingaleError as error:
             raise checkpoints.stopping_error(str(error), self.state.global_step, self.args) from None
         self._note(records, drops)
-        count = math.ceil(len(asked) / self._questions_per_step)
+        count = math.ceil(len(asked) / self._global_batch)
         self._steps = [self._buffer.batches(step, count, self._rows_per_pass) for step in range(count)]
         self._reference = ReferenceLogprobs(self.args)
         if self.args.beta:
@@ -281,6 +285,8 @@ class OnlineMartingaleTrainer(PolicyTrainer):
     # Starting, resuming and ending
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
+        self.pop_callback(_SaveBetweenGenerationBatches)
+        self.add_callback(_SaveBetweenGenerationBatches(self))  # Last, to see what the others ask for.
         output = super().train(resume_from_checkpoint, **kwargs)
         if not any(any(each) for each in sharding.from_each_rank(lambda: [self._counts["with_a_loss"]])):
             raise MartingaleError(
@@ -293,60 +299,62 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         self._sampled = None
         state: dict[str, Any] = {"counts": {}, "window": [], "tokens": 0}
         if checkpoint is not None:
-            if not (checkpoint / _STATE_FILE).exists():
-                raise MartingaleError(
-                    f"{checkpoint} is no checkpoint of the online trainer. To start from its weights, pass "
-                    "it as the model."
-                )
             state = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8"))
-            refuse_newer_format(checkpoint, state["format_version"], _STATE_VERSION)
-            if changed := [name for name, now in self._course().items() if state["course"].get(name) != now]:
-                raise MartingaleError(
-                    f"{checkpoint} was trained with other {' and '.join(changed)}. Restore them, or begin a "
-                    "new run with these weights as the model."
-                )
         self._counts: Counter[str] = Counter(state["counts"])
         self._buffer = RolloutBuffer(self.args, self._record_tokenizer)
         self._buffer.restore(state["window"])
         return state["tokens"]
 
     def _store(self, checkpoint: Path) -> None:
-        state = {"format_version": _STATE_VERSION, "course": self._course(), "counts": self._counts}
+        state = {"format_version": checkpoints.FORMAT_VERSION, "counts": self._counts}
         state |= {"window": self._buffer.window(), "tokens": self._train_means.tokens}
-        checkpoint.mkdir(parents=True, exist_ok=True)
         (checkpoint / _STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
 
-    def _course(self) -> dict[str, str]:
-        """What a resumed run must share with its start. How the ranks split a step may change."""
-        args = self.args
-        shape = [
-            self._questions_per_step,
-            self._steps_per_generation,
-            args.num_iterations,
-            args.num_generations,
-        ]
-        parts = {
-            "questions": repr(self._questions),
-            "seeds": [args.seed, args.data_seed],
-            "batch sizes": shape,
-            "objectives": [
-                {k: float(w) for k, w in objective_weights(args).items()},
-                float(args.beta),
-                args.shuffle_rewards,
-            ],
-            "sampling settings": [
-                float(args.temperature),
-                args.max_completion_length,
-                args.prompt_settings,
-                args.chat_template_kwargs,
-            ],
-            "read-out settings": [
-                self._measuring.flat(),
-            ],
-        }
-        return {name: fingerprint(part) for name, part in parts.items()}
+    def _todays_defaults(self, has_adapter: bool) -> dict[str, Any]:
+        return {"learning_rate": 1.5e-4 if has_adapter else 1e-5, "objectives": dict(DEFAULT_OBJECTIVES)}
+
+    def _use_defaults(self, defaults: Mapping[str, Any]) -> None:
+        is_brief = defaults.get("max_completion_length") == migration.BRIEF
+        super()._use_defaults({**defaults, "max_completion_length": None} if is_brief else defaults)
+        self._defaults = dict(defaults)
+
+    def _find_old_token_limit(self) -> None:
+        """In 0.2.0 it depended on whether the model thinks, which only a sample shows."""
+        if self._defaults.get("max_completion_length") != migration.BRIEF or self.args.max_completion_length:
+            return
+        limit = migration.FULL_TOKENS
+        if self._measuring.reading.readout == "guided":
+            short = self._measuring.changed(max_new_tokens=1, branches=("hidden",), swap_options=False)
+            [record] = self._rollout.run(self._questions[:1], short, is_for_training=True)
+            if record.measurement.get("thinking") is False:
+                limit = migration.BRIEF_TOKENS
+        self._use_defaults(self._defaults | {"max_completion_length": limit})
+
+    def _settings(self) -> dict[str, Any]:
+        args, settings = self.args, super()._settings()
+        for name in ("prompt_settings", "readout_settings", "share_prompts"):
+            del settings[name]
+        settings |= {name: value for name, value in self._measuring.flat().items() if name != "branches"}
+        settings["objectives"] = objective_weights(args)
+        settings["steps_per_generation"] = self._steps_per_generation
+        settings["judge"] = _judge_identity(cast(dict, args.judge)) if args.judge else None
+        if args.shuffle_rewards:  # Targets are swapped within a forward pass.
+            settings["per_device_train_batch_size"] = self._rows_per_pass
+        return settings
+
+    def _require_same_as_old(self, checkpoint: Path) -> None:
+        readout, sizes = self._measuring.flat()["readout"], [self._global_batch, self._steps_per_generation]
+        migration.require_same_online_run(
+            checkpoint / _STATE_FILE, self.args, self._questions, readout, sizes
+        )
 
     # Evaluation
+
+    def _metric_names(self) -> list[str]:
+        has_outcomes = any(q.outcome is not None for each in self._held_out.values() for q in each)
+        return [
+            name for name in (*LOGGED, "n_dropped") if has_outcomes or not name.startswith(("brier", "auc"))
+        ]
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
@@ -365,18 +373,37 @@ class OnlineMartingaleTrainer(PolicyTrainer):
 
 
 class _SaveBetweenGenerationBatches(TrainerCallback):
-    """A checkpoint holds no rollouts, so one that falls within a generation batch waits for its end."""
+    """A checkpoint holds no rollouts, so one that falls within a generation batch waits for its end.
+
+    So does a stop that is asked for with it, and an evaluation that chooses the best checkpoint.
+    """
 
     def __init__(self, trainer: OnlineMartingaleTrainer) -> None:
-        self._trainer, self._is_due = trainer, False
+        self._trainer = trainer
+        self._waiting: set[str] = set()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._is_due |= control.should_save
-        is_between = self._trainer._place_of(state.global_step)[2] == 0 or control.should_training_stop
-        control.should_save = self._is_due and is_between
-        if args.load_best_model_at_end:  # The best step must be one that has a checkpoint.
-            control.should_evaluate = control.should_save
-        self._is_due &= not is_between
+        requests = ["should_save", "should_training_stop"]
+        if args.load_best_model_at_end or args.save_strategy == "best":
+            requests.append("should_evaluate")
+        self._waiting |= {name for name in requests if getattr(control, name)}
+        is_due = (
+            self._trainer._can_go_on_after(state.global_step)
+            or state.global_step >= state.max_steps
+            or self._waiting == {"should_training_stop"}
+        )
+        for name in self._waiting:
+            setattr(control, name, is_due)
+        if is_due:
+            self._waiting.clear()
+
+
+def _judge_identity(judge: Mapping[str, Any]) -> dict[str, str]:
+    """Hashed, since its options may hold a key. A folder counts by its files, so that it may move."""
+    given = {**judge, **judge.get("backend_options", {}), "backend_options": None}
+    given |= {name: source_fingerprint(str(given[name])) for name in ("model", "adapter") if given.get(name)}
+    kept = [name for name, value in given.items() if value is not None and name not in _JUDGES_SPEED]
+    return {name: fingerprint(json.dumps(given[name], sort_keys=True, default=str)) for name in kept}
 
 
 def _by_name(datasets: Any) -> dict[str, list[Question]]:

@@ -58,7 +58,7 @@ class OnlineMartingaleConfig(PolicyConfig):
     vllm_mode: str = setting(
         "colocate", "In the first rank's process, or as a server.", choices=("colocate", "server")
     )
-    vllm_server_base_url: str = setting("http://localhost:8000/v1", "Where the vLLM server listens.")
+    vllm_server_base_url: str = setting("http://127.0.0.1:8000/v1", "Where the vLLM server listens.")
     vllm_gpu_memory_utilization: float = setting(0.3, "The share of its GPU that a colocated vLLM takes.")
     sampler: dict[str, Any] | str | None = setting(
         None, "`measure`'s settings of the backend, such as batch_size or backend_options."
@@ -66,7 +66,7 @@ class OnlineMartingaleConfig(PolicyConfig):
 
     # Inherited settings with another default or meaning
     per_device_train_batch_size: int = setting(4, "Questions in one forward pass, with all their rollouts.")
-    learning_rate: float = setting(1.5e-4, "The peak learning rate. It suits LoRA.")
+    learning_rate: float | None = setting(None, "By default 1.5e-4 for an adapter, and 1e-5 for all weights.")
     lr_scheduler_type: str = setting("linear", "The learning-rate schedule.")
     num_train_epochs: float = setting(1.0, "Epochs over the questions.")
     activation_checkpointing: bool = setting(None, "Recompute activations. By default on a GPU.")

@@ -16,7 +16,7 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import Strategy
 from martingale_trl.hub_errors import loading
 from martingale_trl.training.config import MartingaleConfig
-from martingale_trl.training.models import base_of, saved_adapter, warn_of_unmatched_targets
+from martingale_trl.training.models import base_of, refuse_unmatched_targets, saved_adapter
 from martingale_trl.training.online_config import OnlineMartingaleConfig, sampled_branches, sampler_backend
 from martingale_trl.training.recipe import blaming, recipe_settings
 
@@ -59,7 +59,7 @@ class ModelShape:
             head = model.get_output_embeddings()
             linear = [m for m in model.modules() if isinstance(m, nn.Linear) and m is not head]
             model = model if adapter is None else get_peft_model(model, adapter)
-        warn_of_unmatched_targets(model)
+        refuse_unmatched_targets(model)
         config = config.get_text_config()
         layers, heads = config.num_hidden_layers, config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads

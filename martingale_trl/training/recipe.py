@@ -2,17 +2,19 @@
 
 import os
 from argparse import ArgumentError, ArgumentParser, Namespace
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, make_dataclass, replace
+from inspect import get_annotations
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from datasets import load_dataset
 from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
 
 from martingale_trl.data.builtin import PREFIX as BUILTIN_PREFIX
-from martingale_trl.data.config_file import read_yaml, unknown_setting
+from martingale_trl.data.config_file import build_config, read_yaml, unknown_setting
 from martingale_trl.data.questions import read_questions
 from martingale_trl.data.record_files import read_records, records_from_rows
 from martingale_trl.data.records import Question, Record
@@ -54,6 +56,7 @@ class Recipe:
     training: PolicyConfig
 
 
+_PLAIN_TYPES = {bool, int, float, str, type(None)}
 _PARSING: dict[str, Any] = {
     "usage": "accelerate launch %(prog)s [--config X.yaml] [--SETTING VALUE ...]",
     "allow_abbrev": False,
@@ -76,6 +79,29 @@ def parse_recipe(argv: Sequence[str] | None = None, online: bool = False) -> Rec
         recipe = Recipe(*parser.parse_args_into_dataclasses(flags, look_for_args_file=False))
     _require_model(recipe.model)
     return recipe
+
+
+def recipe_from(values: Mapping[str, Any], place: str, online: bool = False) -> Recipe:
+    """As `parse_recipe` reads a file of these values. `place` names their source in errors."""
+    with blaming(place):
+        parser = _parser(values, online)
+    _check_plain_types(values, place, online)
+    with blaming(place):
+        return Recipe(*parser.parse_args_into_dataclasses([], look_for_args_file=False))
+
+
+def _check_plain_types(values: Mapping[str, Any], place: str, online: bool) -> None:
+    """The libraries check their own richer types, but would take 1.5 for a count."""
+    # Not the fields' own types, which TRL's parser narrows in place for the rest of the process.
+    declared = ChainMap(*(get_annotations(base) for kind in _sections(online) for base in kind.__mro__))
+    given = {
+        key: value
+        for key, value in values.items()
+        if key in declared
+        and value is not None
+        and set(get_args(declared[key]) or [declared[key]]) <= _PLAIN_TYPES
+    }
+    build_config(make_dataclass("Recipe", [(key, declared[key]) for key in given]), given, place)
 
 
 def recipe_settings(

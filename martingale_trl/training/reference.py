@@ -25,9 +25,10 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import BitsAndBytesConfig
 
-from martingale_trl.errors import MartingaleError, refuse_newer_format
+from martingale_trl.errors import MartingaleError
 from martingale_trl.training import sharding
 from martingale_trl.training.batches import MicroBatch, Schedule
+from martingale_trl.training.checkpoints import FORMAT_VERSION
 from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings
 from martingale_trl.training.dataset import PreparedDataset
 from martingale_trl.training.logprobs import TokenScorer
@@ -35,7 +36,6 @@ from martingale_trl.training.models import (
     Model,
     adapter_off,
     adapter_off_is_base,
-    config_of,
     evaluating,
     load_model,
 )
@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 Source = Literal["start", "adapter_off", "ref_model"]
 _Scorer = Callable[[Sequence[TokenizedRecord]], Sequence[Tensor]]
 
-_FILE_NAME = "anchor_logps.safetensors"  # as in the checkpoints of every release
+FILE_NAME = "anchor_logps.safetensors"  # as in the checkpoints of every release
 
 
 def _key(source: Source, row: TokenizedRecord) -> str:
@@ -130,13 +130,8 @@ class RoundReferences(ReferenceLogprobs):
         super().__init__(args, ref_model, quantization)
         self._requests: list[tuple[Schedule, int | None]] = []
         self._uncovered: set[PreparedDataset] = set()
-        # By the name's last part, so that a run may move. A fully trained model is in its checkpoint.
-        frozen = [m for m in (model if adapter else None, ref_model) if m is not None]
         loss = loss_settings(args)
-        fixed = [float(loss.beta), float(loss.clip_epsilon), args.kl_reference, loss.logprob_reduction]
-        fixed += [args.answer_credit_tokens, args.credit_content_only, loss.disable_dropout]
-        self._settings = repr([Path(config_of(m, args).name_or_path).name for m in frozen] + fixed)
-        self._fingerprint = ""
+        self._rows: str | None = None
         self.policy_has_moved = False
 
         # The adapter-off model stays at hand all through training, so it stands in wherever it is equal.
@@ -165,15 +160,15 @@ class RoundReferences(ReferenceLogprobs):
 
     def request_for_training(self, first_epoch: Schedule, evaluations: Sequence[Schedule]) -> None:
         needs_start = "start" in self._sources
-        fingerprint = first_epoch.fingerprint + self._settings
+        are_new_rows = self._rows not in (None, first_epoch.data.fingerprint)
         if self.policy_has_moved and (
-            fingerprint != self._fingerprint or (needs_start and not self._has("start", first_epoch, None))
+            are_new_rows or (needs_start and not self._has("start", first_epoch, None))
         ):
             raise MartingaleError(
-                "the rows, seed, global batch, base model or loss settings differ from those that this "
-                "round began with. Restore them, or begin a new round with these weights as the model."
+                "the rows differ from those that this round began with. Restore them, or begin a new round "
+                "with these weights as the model."
             )
-        self._fingerprint = fingerprint
+        self._rows = first_epoch.data.fingerprint
         if not needs_start:
             self.request(first_epoch, self._args.max_steps if self._args.max_steps > 0 else None)
             return
@@ -214,18 +209,10 @@ class RoundReferences(ReferenceLogprobs):
         return logps_of(self._old), logps_of(self._reference)
 
     def save(self, checkpoint: Path) -> None:
-        checkpoint.mkdir(parents=True, exist_ok=True)
-        save_file(self._logps, checkpoint / _FILE_NAME, {"format_version": "1", "round": self._fingerprint})
+        save_file(self._logps, checkpoint / FILE_NAME, {"format_version": str(FORMAT_VERSION)})
 
     def load(self, checkpoint: Path) -> None:
-        if not (checkpoint / _FILE_NAME).exists():
-            raise MartingaleError(
-                f"{checkpoint} has no {_FILE_NAME}, so it is not a whole MartingaleTrainer checkpoint. "
-                "To start a new round from its weights, pass it as the model."
-            )
-        with safe_open(checkpoint / _FILE_NAME, "numpy") as file:
-            refuse_newer_format(checkpoint, int(file.metadata()["format_version"]), 1)
-            self._fingerprint = file.metadata()["round"]
+        with safe_open(checkpoint / FILE_NAME, "numpy") as file:
             self._logps = {key: file.get_tensor(key) for key in file.offset_keys()}
         self.policy_has_moved = True
 

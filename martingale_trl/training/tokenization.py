@@ -17,6 +17,7 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings
 
 UNLIKE_TEMPLATE = "thinking that the prompt rules out"
+TOO_LONG = "longer than max_length"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,6 @@ class TokenizedRecord:
     scored: NDArray[np.bool_]
     """Tokens whose log-probs the loss needs: those that get credit, and those of the KL term."""
     temperature: float
-    prompt_was_cut: bool = False
     slots: tuple[int, ...] = ()
     """Places in the completion at which the loss needs the whole distribution over numbers."""
 
@@ -58,6 +58,9 @@ def sampled_mask(record: Record) -> NDArray[np.bool_]:
 
 class RecordTokenizer:
     """`vocab_size` is the model's, where it is known."""
+
+    cuts_prompts = False
+    """Only for a round that began under 0.2.0 or earlier, in which a long row lost its start."""
 
     def __init__(
         self,
@@ -89,8 +92,8 @@ class RecordTokenizer:
             completion_ids, sampled = self._ids_of_text(record, skip=repeated)
         self._require_in_vocabulary(max(prompt_ids + completion_ids))
         room = len(prompt_ids) if args.max_length is None else args.max_length - len(completion_ids)
-        if room < 1:
-            return "completion longer than max_length"
+        if room < (1 if self.cuts_prompts else len(prompt_ids)):
+            return TOO_LONG
         loss_mask = self._loss_mask(completion_ids, sampled)
         if not loss_mask.any():
             return "no credited token"
@@ -101,7 +104,6 @@ class RecordTokenizer:
             loss_mask=loss_mask,
             scored=sampled if self._scores_all else loss_mask,
             temperature=self._temperature(record),
-            prompt_was_cut=room < len(prompt_ids),
         )
 
     def _loss_mask(self, completion_ids: list[int], sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
