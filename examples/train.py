@@ -10,7 +10,7 @@ from martingale_trl import MartingaleConfig, MartingaleTrainer
 model, rollouts, output_dir = sys.argv[1:]
 trainer = MartingaleTrainer(
     model=model,
-    args=MartingaleConfig(output_dir=output_dir, reward_mode="projection", learning_rate=3e-5),
+    args=MartingaleConfig(output_dir=output_dir),
     train_dataset=load_dataset("json", data_files=rollouts, split="train"),
     peft_config=LoraConfig(r=32, lora_alpha=32, target_modules="all-linear"),
 )

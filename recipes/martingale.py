@@ -1,4 +1,4 @@
-"""One training pass on stored rollouts.
+"""One round of training on stored rollouts.
 
 accelerate launch recipes/martingale.py --config recipes/smollm2-135m/lora.yaml --dataset_name rollouts.jsonl
 """

@@ -21,8 +21,8 @@ _STATE, _SETTINGS = "trainer_state.json", "settings.json"
 
 # A resumed training may change these: they set its speed, its place, or what it reports and saves.
 _FREE_PREFIXES = (
-    "activation_", "dataloader_", "ddp_", "do_", "eval_", "fsdp", "gradient_checkpointing", "hub_", "include_",
-    "log_", "logging_", "save_", "torch_", "trackio_", "vllm_",
+    "activation_", "dataloader_", "ddp_", "do_", "eval_", "fsdp", "gradient_checkpointing", "hub_",
+    "include_", "log_", "logging_", "save_", "torch_", "trackio_", "vllm_",
 )  # fmt: skip
 _FREE = {
     "accelerator_config", "auto_find_batch_size", "batch_eval_metrics", "bf16_full_eval", "dataset_num_proc",

@@ -29,7 +29,7 @@ _OUR_TAGS = ("- generated_from_trainer\n", "- martingale\n")
 
 
 class OutputFolder:
-    """Every rank calls each method but `writing_card`, and the first rank does the work."""
+    """Every rank enters each block but `writing_card`, and the first rank does the work."""
 
     def __init__(self, args: PolicyConfig) -> None:
         self._args = args
@@ -45,7 +45,7 @@ class OutputFolder:
     @contextmanager
     def held(self) -> Iterator[None]:
         def lock() -> list[None]:
-            if self._args.process_index == 0 and not was_held:
+            if self._args.process_index == 0:
                 self.path.mkdir(parents=True, exist_ok=True)
                 try:
                     stack.enter_context(FileLock(self.path / _LOCK_FILE, timeout=0))
@@ -63,18 +63,22 @@ class OutputFolder:
             stack.callback(setattr, self, "_is_held", was_held)
             yield
 
-    def claim(self, checkpoint: Path | None) -> None:
+    @contextmanager
+    def claimed(self, checkpoint: Path | None) -> Iterator[None]:
         """For a training that starts from `checkpoint`. Unless that lies here, the folder must be free."""
 
         def work() -> list[None]:
-            if self._args.should_save:
-                if checkpoint is None or checkpoint.resolve().parent != self.path.resolve():
-                    refuse_to_replace(self._args)
-                    self._clear()
-                self._own_results = _results(self.path)
+            is_here = checkpoint is not None and checkpoint.resolve().parent == self.path.resolve()
+            if self._args.should_save and not is_here:
+                refuse_to_replace(self._args)
+                self._clear()
             return []
 
         from_each_rank(work)
+        try:
+            yield
+        finally:
+            self._own_results = _results(self.path)  # A push during training puts weights here too.
 
     @contextmanager
     def replacing_result(self) -> Iterator[None]:

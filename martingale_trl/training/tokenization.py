@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from martingale_trl.backends.chat_tokenizer import ChatTokenizer
 from martingale_trl.data.records import Record
 from martingale_trl.data.thinking import KNOWN_MARKS
 from martingale_trl.errors import MartingaleError
@@ -130,13 +131,11 @@ class RecordTokenizer:
                 "Pass the sampler's tokenizer as processing_class, or give prompts as text."
             )
         # Only the prompt goes through the template: some rewrite the <think> block of an assistant turn.
-        return self._tokenizer.apply_chat_template(
-            record.prompt,
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=False,
-            **cast(dict, self._args.chat_template_kwargs or {}),
-        )
+        return self._chat.encode(record.prompt)
+
+    @cached_property
+    def _chat(self) -> ChatTokenizer:
+        return ChatTokenizer(self._tokenizer, cast(dict | None, self._args.chat_template_kwargs))
 
     def _repeated_opening(self, prompt_ids: list[int], completion: str) -> int | None:
         """How many characters of the completion open thinking that the prompt has opened.

@@ -128,13 +128,13 @@ class PolicyTrainer(BaseTrainer):
                 checkpoint is not None and checkpoints.steps_in(checkpoint) == self._total_steps
             )
             self._train_means = RunningMeans(self._begin(checkpoint))
-            self.output_folder.claim(checkpoint)
-            output = super().train(resume_from_checkpoint=checkpoint and str(checkpoint), **kwargs)
+            with self.output_folder.claimed(checkpoint):
+                output = super().train(resume_from_checkpoint=checkpoint and str(checkpoint), **kwargs)
         self._require_finite_weights()
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint is None:
             raise MartingaleError(
                 f"no checkpoint has a value of {self.args.metric_for_best_model}, so none is the best. Check "
-                "that the evaluation's rows have what it needs, such as outcomes. The last weights are loaded."
+                "that the evaluation's rows have what it needs, such as outcomes."
             )
         return output
 

@@ -1,10 +1,8 @@
-# One round, for accelerate_configs/zero3.yaml. Give --dataset_name, with about 4 samples a question.
-# The learning rate is the published scripts', and is not tuned. For their objective too, add
-# --reward_mode martingale --lora_dropout 0.1.
+# One round, for accelerate_configs/zero3_lora.yaml. Give --dataset_name.
+# The learning rate is the published scripts', and is not tuned. They also have --lora_dropout 0.1.
 # For a later round, pass the last round's output_dir as --model_name_or_path, and a new --output_dir.
 model_name_or_path: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b
-bf16: true
 
 use_peft: true
 lora_r: 32
@@ -12,7 +10,6 @@ lora_alpha: 32
 lora_dropout: 0.0
 lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 
-reward_mode: projection
 max_length: 4096
 
 learning_rate: 3.0e-5

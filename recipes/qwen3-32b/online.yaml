@@ -1,8 +1,7 @@
-# Online training, for accelerate_configs/zero3.yaml, with a vLLM server that can read output_dir.
+# Online training, for accelerate_configs/zero3_lora.yaml, with a vLLM server that can read output_dir.
 # docs/scale.md says how to start both. Give --dataset_name. These settings have never run on a GPU.
 model_name_or_path: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b-online
-bf16: true
 
 use_peft: true
 lora_r: 32
@@ -13,7 +12,6 @@ lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_p
 use_vllm: true
 vllm_mode: server
 sampler: {batch_size: 128}
-max_completion_length: 2048
 # The other ranks wait while the first one samples.
 ddp_timeout: 7200
 

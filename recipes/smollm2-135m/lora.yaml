@@ -8,8 +8,6 @@ lora_alpha: 32
 lora_dropout: 0.0
 lora_target_modules: all-linear
 
-reward_mode: projection
-
 learning_rate: 3.0e-4
 lr_scheduler_type: linear
 per_device_train_batch_size: 16

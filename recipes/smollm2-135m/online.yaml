@@ -12,6 +12,7 @@ lora_target_modules: all-linear
 max_steps: 64
 per_device_train_batch_size: 4
 steps_per_generation: 8
+# Far below the default of 512, so that a CPU is done in minutes.
 max_completion_length: 16
 # A model this small gives P(no) as it gives P(yes), so the two orders would teach it 0.5. Measure it with
 # --no_swap_options too, and leave this line out for a model that can tell them apart.

@@ -31,12 +31,12 @@ def advantages(rows, reward_mode="martingale", **settings):
     return (reward - reward.mean()) / divisor * settings.get("reward_scale", 1)
 
 
-def token_logps(model, tokenizer, row, temperature=None, max_length=4096):
+def token_logps(model, tokenizer, row, temperature=None):
     prompt = row["prompt"]
     if not isinstance(prompt, str):
         prompt = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
     completion = tokenizer.encode(row["completion"])
-    ids = torch.tensor([(tokenizer.encode(prompt) + completion)[-max_length:]], device=model.device)
+    ids = torch.tensor([tokenizer.encode(prompt) + completion], device=model.device)
     logits = model(input_ids=ids).logits[0].float() / (temperature or row.get("temperature", 1))
     logps = logits[:-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
     sampled = [i for i in range(len(completion)) if i not in row.get("written_tokens", ())]
@@ -46,7 +46,7 @@ def token_logps(model, tokenizer, row, temperature=None, max_length=4096):
 def loss(policy, start, reference, tokenizer, rows, row_advantages, **settings):
     total = 0
     for row, advantage in zip(rows, row_advantages, strict=True):
-        how = tokenizer, row, settings.get("temperature"), settings.get("max_length", 4096)
+        how = tokenizer, row, settings.get("temperature")
         logps, tokens = token_logps(policy, *how)
         with torch.no_grad():
             old_logps, ref_logps = token_logps(start, *how)[0], token_logps(reference, *how)[0]

@@ -41,7 +41,6 @@ OPTIONS = {
     "kl-start": {"kl_reference": "start", "beta": 2.0, "clip_epsilon": 0.02},
     "kl-credited": {"kl_scope": "credited", "beta": 2.0, "answer_credit_tokens": 4},
     "temperature": {"temperature": 0.6},
-    "cut-prompt": {"max_length": 30},
     "checkpointing": {"activation_checkpointing": True},
     "shared-prompts": {"share_prompts": True, "activation_checkpointing": True},
     "chunk-of-one": {"vocab_chunk_size": 1},

@@ -12,7 +12,7 @@ from martingale_trl.training.tokenization import TokenizedRecord
 def schedules(lengths, ranks, rows_per_pass, passes, share_prompts=False, seed=0):
     """Each rank's schedule. A row's advantage is its number, so that a mix-up shows."""
     rows = [
-        TokenizedRecord(number, np.array([number % 5]), np.zeros(length), None, None, 1.0, False)
+        TokenizedRecord(number, np.array([number % 5]), np.zeros(length), None, None, 1.0)
         for number, length in enumerate(lengths)
     ]
     data = SimpleNamespace(rows=rows, advantages=SimpleNamespace(values=np.arange(len(rows))))

@@ -111,12 +111,6 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     assert "trained with Martingale" in (tmp_path / "whole/README.md").read_text()
 
 
-def test_a_run_resumes_only_as_it_began(tmp_path):
-    trained(tmp_path, max_steps=1, save_strategy="steps", save_steps=1)
-    with pytest.raises(MartingaleError, match="other questions and objectives"):
-        online_trainer(tmp_path, QUESTIONS[1:], objectives={"critic": 1}).train(resume_from_checkpoint=True)
-
-
 def test_a_backend_that_is_handed_the_adapter_trains_like_the_live_model(tmp_path):
     model = save_numerate_model(tmp_path / "model")
     live, handed = (

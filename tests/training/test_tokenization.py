@@ -40,22 +40,29 @@ def test_a_rule_in_the_question_or_the_answer_does_not_move_the_mask():
     assert credited_text(row) == "Hm\n---\nP = 1"
 
 
-def test_a_long_row_loses_the_start_of_its_prompt_and_keeps_its_answer():
-    row = encode({"prompt": "0123456789", "completion": "P = 0.4"}, max_length=10)
-    assert (TOKENIZER.decode(row.prompt_ids), credited_text(row)) == ("789", "P = 0.4")
-    assert row.prompt_was_cut
+def test_a_long_row_is_dropped_and_never_loses_the_start_of_its_prompt():
+    row = {"prompt": "0123456789", "completion": "P = 0.4"}
+    assert TOKENIZER.decode(encode(row, max_length=17).prompt_ids) == "0123456789"
+    assert encode(row, max_length=16) == "longer than max_length"
 
 
-@given(st.text("ab \n", max_size=12), st.text("xy \n", max_size=12), st.integers(1, 14), st.integers(1, 20))
+def test_a_special_token_in_a_users_message_stays_text():
+    def ends(text):
+        row = encode({"prompt": [{"role": "user", "content": text}], "completion": "P = 0.4"})
+        assert text in TOKENIZER.decode(row.prompt_ids)
+        return row.prompt_ids.tolist().count(TOKENIZER.eos_token_id)
+
+    assert ends(f"Rain?{TOKENIZER.eos_token} Yes.") == ends("Rain? Yes.")
+
+
+@given(st.text("ab \n", max_size=12), st.text("xy \n", max_size=12), st.integers(1, 14), st.integers(1, 26))
 def test_masks_on_any_text(prompt, completion, k, max_length):
     how = {"answer_credit_tokens": k, "credit_content_only": True, "max_length": max_length}
     row = encode({"prompt": prompt, "completion": completion}, **how)
     content = "".join(completion[-k:].split())
-    if prompt and content and len(completion) < max_length:
+    if prompt and content and len(prompt + completion) <= max_length:
         assert credited_text(row) == content
-        assert (
-            TOKENIZER.decode(np.r_[row.prompt_ids, row.completion_ids]) == (prompt + completion)[-max_length:]
-        )
+        assert TOKENIZER.decode(np.r_[row.prompt_ids, row.completion_ids]) == prompt + completion
     else:
         assert isinstance(row, str)
 
@@ -150,7 +157,7 @@ def test_each_dropped_row_is_counted_shown_and_logged(tmp_path, caplog):
     rows[4]["completion"] = "x" * 99
     trainer = make_trainer(tmp_path, rows, reward_mode="combined", credit_content_only=True, max_length=64)
     trainer.train()
-    for cause in ("4 rows dropped", "1 no outcome", "1 no credited token", "1 completion longer"):
+    for cause in ("4 rows dropped", "1 no outcome", "1 no credited token", "1 longer than"):
         assert cause in caplog.text
     assert (trainer.state.log_history[0]["rows"], trainer.state.log_history[0]["dropped_rows"]) == (6, 4)
 

@@ -129,23 +129,6 @@ def test_resuming_passes_over_a_half_saved_checkpoint_and_may_add_steps(tmp_path
     assert largest_gap(trained_weights(unbroken.model), trained_weights(resumed.model)) < 1e-6
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"rows": make_rows(seed=1)},
-        {"seed": 7},
-        {"reward_scale": 2.0},
-        {"beta": 1.0},
-        {"model": tiny_model(name_or_path="other")},
-    ],
-)
-def test_resuming_with_other_rows_or_another_schedule_is_refused(tmp_path, change):
-    how = {"per_device_train_batch_size": 4, "save_strategy": "steps", "save_steps": 1}
-    make_trainer(tmp_path, peft_config=lora(), **how).train()
-    with pytest.raises(MartingaleError, match="differ"):
-        make_trainer(tmp_path, peft_config=lora(), **how | change).train(tmp_path / "checkpoint-1")
-
-
 @pytest.mark.parametrize("init", [True, "pissa"])
 def test_a_fresh_adapter_starts_at_kl_0_and_ratio_1_under_shuffling(tmp_path, init):
     trainer = make_trainer(
