@@ -70,12 +70,17 @@ def test_killed_resumed_and_run_again_it_has_the_unbroken_runs_weights_or_refuse
     of_speed = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "logging_steps": 2}
     draws, folder, unbroken, outcomes, settings = random.Random(1), tmp_path / "one", {}, [], {}
     for _ in range(14):
-        settings = draws.choice([{}, *changes]) if draws.random() < 0.4 else settings
-        how = settings | draws.choice([{}, of_speed]) | {"overwrite_output_dir": draws.random() < 0.5}
-        trainer = build(online, folder, callbacks=[KillAt(draws.choice([2, 3, 9, 9]))], **how)
+        settings = draws.choice([{}, *changes]) if draws.random() < 0.3 else settings
+        how = settings | draws.choice([{}, of_speed]) | {"overwrite_output_dir": draws.random() < 0.7}
+        trainer = build(
+            online,
+            folder,
+            callbacks=[KillAt(draws.choice([2, 3, 9] if outcomes[-1:] != ["killed"] else [3, 9, 9]))],
+            **how,
+        )
         before = {path: path.stat().st_mtime_ns for path in folder.rglob("*.safetensors")}
         try:
-            finish(trainer, resume := draws.random() < 0.6)
+            finish(trainer, resume := draws.random() < (0.9 if outcomes[-1:] == ["killed"] else 0.3))
         except Killed:
             outcomes.append("killed")
         except MartingaleError:
@@ -199,8 +204,9 @@ def test_what_would_train_less_than_was_asked_is_refused(tmp_path):
 
 
 def test_chat_rows_are_skipped_and_counted(tmp_path):
-    rows = guided_rows()
-    chats = [rows[0] | {"branch": branch} for branch in ("pressure", "pressure", "evidence")]
+    chat = {"first_reply": 1, "pressure": 0, "passages": "evidence", "answers": [0.6, 0.4]}
+    rows = [row | dict.fromkeys(chat) for row in guided_rows()]
+    chats = [rows[0] | {"branch": branch} | chat for branch in ("pressure", "pressure", "evidence")]
     with_chats, without = (make_trainer(tmp_path, each) for each in (chats + rows, rows))
     for trainer in (with_chats, without):
         trainer.train()
