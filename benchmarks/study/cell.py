@@ -17,7 +17,6 @@ from martingale_trl.data.text_files import write_lines
 from martingale_trl.elicitation.readouts.probe import Probe
 from martingale_trl.elicitation.rollout import reread
 from martingale_trl.hardware import fastest_dtype
-from martingale_trl.runs.jobs.children import Child
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.run_stages import RunStages, SharedStart
@@ -147,8 +146,8 @@ def _prepared(cell: Cell, work: Path, name: str) -> Prepared:
 
 def _evaluate(cell: Cell, run: Prepared, rounds: Iterable[int]) -> list[list[Record]]:
     folder, part = run.config.folder, "test" if cell.split == "probe" else cell.split
-    with folder.claim("run"), Child("sampling") as sampler:
-        stages = RunStages(run, sampler)
+    with folder.claim("run"):
+        stages = RunStages(run)
         sampled = [stages.evaluation(number, part) for number in rounds]
     if cell.split != "probe":
         return [read_records(stage / RECORDS) for stage in sampled]

@@ -19,15 +19,16 @@ from martingale_trl.data.text_files import write_lines
 from martingale_trl.errors import MartingaleError
 from martingale_trl.experiments.plant.config import DistillConfig
 from martingale_trl.experiments.plant.stages import distill
-from martingale_trl.reporting.belief_plots import save_update_plot
 from martingale_trl.reporting.pages import Report
+from martingale_trl.reporting.plots import save_update_plot
 from martingale_trl.runs.publishing.run_report import tested_rollouts, write_run_report
 from martingale_trl.runs.questions.split import wording
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.setup.preflight import prepare
 from martingale_trl.runs.storage.folder import NamedPath, RunFolder, question_file, read_json
-from martingale_trl.runs.storage.stages import STAGE_FILE, rows_hash, run_stage, stage_facts
+from martingale_trl.runs.storage.inputs import rows_hash
+from martingale_trl.runs.storage.stages import STAGE_FILE, run_stage, stage_facts
 from martingale_trl.stats.resampling import MIN_QUESTIONS
 
 logger = logging.getLogger(__name__)

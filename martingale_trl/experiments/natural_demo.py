@@ -10,10 +10,13 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Question
 from martingale_trl.hardware import use_one_gpu
 from martingale_trl.measuring import measure
-from martingale_trl.reporting.measurement import Measurement, PrintableComparison, compare, report
+from martingale_trl.reporting.compare import PrintableComparison, compare
+from martingale_trl.reporting.measurement import Measurement
 from martingale_trl.reporting.pages import PAGE
+from martingale_trl.reporting.report import report
 from martingale_trl.runs.storage.folder import RECORDS, RunFolder
-from martingale_trl.runs.storage.stages import rows_hash, run_stage
+from martingale_trl.runs.storage.inputs import rows_hash
+from martingale_trl.runs.storage.stages import run_stage
 
 logger = logging.getLogger(__name__)
 

@@ -89,6 +89,7 @@ def test_a_push_sends_a_working_adapter_and_a_card_and_nothing_private(hub, trai
 )
 def test_a_base_from_the_hub_is_named(hub, trained, tmp_path, stored, revision):
     folder = shutil.copytree(trained[1], tmp_path / "adapter")
+    (folder / "_base_model").unlink(missing_ok=True)
     config = json.loads((folder / "adapter_config.json").read_text()) | {"base_model_name_or_path": stored}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     push(folder, base_model="someone/earlier-adapter")

@@ -160,6 +160,7 @@ class DistillConfig(ModelRunConfig):
     the CPU, and needs memory for the whole model. It is the one measured, except on a server."""
 
     readout: Literal["self_report", "judge", "probe"] = "self_report"
+    """How beliefs are read. The examples state theirs in the text, where the guided read-out does not look."""
     evaluation: HeldOutSettings = field(default_factory=HeldOutSettings)
 
     def __post_init__(self) -> None:
@@ -200,6 +201,10 @@ class DistillConfig(ModelRunConfig):
         ):
             raise MartingaleError(
                 "a sycophant's `prompt` takes only `template` and `system`. Remove the rest."
+            )
+        if self.conversation and (self.judge_prompt or self.probe_prompt):
+            raise MartingaleError(
+                "a `conversation` is read with the built-in prompts. Remove the reader's own."
             )
         if self.planted_bias == SYCOPHANTIC and self.readout == "probe":
             raise MartingaleError("a sycophant is read by self_report or judge. Change `readout`.")

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from martingale_trl.backends.backend import Backend
+from martingale_trl.backends.backend import THINKING_TOKENS, Backend, SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.backends.call_log import CallLog
 from martingale_trl.data.record_files import write_records
 from martingale_trl.data.records import Question
+from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import build_readout
 from martingale_trl.experiments.plant.config import (
     REPLY_PAIRS,
@@ -27,7 +28,7 @@ from martingale_trl.experiments.simulate.conversations import (
     write_stored,
 )
 from martingale_trl.experiments.simulate.design import Arm, Design, Human, Models, Topic
-from martingale_trl.runs.jobs.sampling_job import SamplingJob, sample
+from martingale_trl.runs.jobs.sampling_job import sample
 from martingale_trl.runs.storage.folder import RECORDS
 
 
@@ -38,9 +39,16 @@ def measure(config: DistillConfig, model: BackendConfig, questions: Sequence[Que
     elif config.conversation:
         _think_alone(config, config.conversation, model, questions, folder)
     else:
-        sample(
-            SamplingJob.evaluating(config, questions, config.prompt_template(), model), folder, calls=folder
-        )
+        template = config.prompt_template()
+        prompt = PromptSettings(template=template.user, system=template.system)
+        settings = replace(config.evaluation_settings(), prompt=prompt)
+        sample(list(questions), model, settings, config.judge, folder, calls=folder)
+
+
+def _turn_settings(config: DistillConfig) -> SamplingSettings:
+    """A turn that is cut off is lost, so it has the room that a study's speakers have."""
+    sampling = config.evaluation_settings().sampling
+    return replace(sampling, max_new_tokens=sampling.max_new_tokens or THINKING_TOKENS)
 
 
 def _think_alone(
@@ -51,7 +59,7 @@ def _think_alone(
     folder: Path,
 ) -> None:
     samples = samples_of(questions, config.evaluation.samples_per_question)
-    settings = replace(config.evaluation_settings(), stop_at_answer=False)
+    settings = replace(_turn_settings(config), stop_at_answer=False)
     arm = Arm("alone", "alone", Human(model, settings, config.human_prompts(talk)), None)
     design = Design(
         arms=[arm],
@@ -77,8 +85,8 @@ def _hear_both_sides(
             samples_of(questions, config.evaluation.samples_per_question),
             config.instructor_prompts(),
             templated_opinion if config.generator == "templated" else plain_opinion,
-            Teacher(policy, log.caller("policy", {}), config.evaluation_settings()),
-            build_readout(config.readout, config.readout_settings(), judge, policy),
+            Teacher(policy, log.caller("policy", {}), _turn_settings(config)),
+            build_readout(config.evaluation_settings().reading, judge, policy),
             log.caller("judge", {}),
         )
     write_stored(folder / REPLY_PAIRS, pairs)

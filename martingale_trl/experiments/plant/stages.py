@@ -34,17 +34,16 @@ from martingale_trl.runs.jobs.launch import Launch
 from martingale_trl.runs.questions.split import QuestionSettings, draw_questions, split_questions, wording
 from martingale_trl.runs.run_config import deciding_settings, rows_per_step
 from martingale_trl.runs.storage.folder import write_json
-from martingale_trl.runs.storage.stages import (
-    Stages,
+from martingale_trl.runs.storage.inputs import (
     file_hash,
     model_inputs,
     policy_inputs,
     readout_inputs,
     recordable,
     rows_hash,
-    stage_facts,
     weight_hashes,
 )
+from martingale_trl.runs.storage.stages import Stages, stage_facts
 
 logger = logging.getLogger(__name__)
 
@@ -137,9 +136,12 @@ class _DistillStages:
             inputs = inputs if config.generator else {"examples": {"file": rows_hash(made)}}
 
         def work(draft: Path) -> None:
-            function = f"{__name__}:examples_from_teacher"
-            examples = made or call_once("teaching", function, config, questions, self._folder.teacher_calls)
-            write_examples(draft / EXAMPLES, examples)
+            if made is None:
+                arguments = config, questions, self._folder.teacher_calls, draft / EXAMPLES
+                call_once("teaching", f"{__name__}:write_teachers_examples", *arguments, folder=draft)
+            else:
+                write_examples(draft / EXAMPLES, made)
+            examples = made or read_examples(draft / EXAMPLES)
             dropped = Counter(cause for example in examples if (cause := example.drop_cause))
             if dropped.total() == len(examples):
                 raise MartingaleError(
@@ -166,8 +168,13 @@ class _DistillStages:
             counts = call_once(
                 "training",
                 f"{__package__}.fine_tuning:fine_tune",
-                *(config.base_model, read_examples(examples), draft),
-                *(config.training, config.seed, config.chat_template_kwargs),
+                config.base_model,
+                read_examples(examples),
+                draft,
+                config.training,
+                config.seed,
+                config.chat_template_kwargs,
+                folder=draft,
                 accelerate_config=config.accelerate_config,
             )
             for checkpoint in draft.glob("checkpoint-*"):
@@ -179,23 +186,26 @@ class _DistillStages:
     def merged(self, adapter: Path) -> Path:
         def work(draft: Path) -> None:
             function, dtype = f"{__package__}.fine_tuning:merge_adapter", stage_facts(adapter)["dtype"]
-            call_once("merging", function, self._config.base_model, adapter, draft, dtype)
+            call_once("merging", function, self._config.base_model, adapter, draft, dtype, folder=draft)
 
         return self._stages.make(self._folder.merged, {"adapter": source_fingerprint(str(adapter))}, work)
 
     def measured(self, path: Path, model: BackendConfig, questions: Sequence[Question]) -> None:
-        config = self._config
-        inputs = self._prompt_inputs("chat_template_kwargs", "sampling") | {
+        config, settings = self._config, self._config.evaluation_settings()
+        inputs = self._prompt_inputs("chat_template_kwargs") | {
+            "sampling": settings.sampling,
             **weight_hashes(model.model, model.adapter),
             "policy": policy_inputs(config.policy),
-            **readout_inputs(config.readout, config.readout_settings(), config.judge),
+            **readout_inputs(settings.reading, config.judge),
             "evaluation": replace(config.evaluation, baseline=True),
             "questions": rows_hash(questions),
         }
 
         def work(draft: Path) -> None:
             logger.info(f"Measuring {model.adapter or model.model} on {len(questions):,} held-out questions")
-            call_once("measuring", f"{__package__}.held_out:measure", config, model, questions, draft)
+            call_once(
+                "measuring", f"{__package__}.held_out:measure", config, model, questions, draft, folder=draft
+            )
 
         self._stages.make(path, inputs, work)
 
@@ -242,7 +252,9 @@ def examples_without_teacher(config: DistillConfig, questions: Sequence[Question
     return templated_traces(samples, config.prompt_template(), config.planted_bias, config.seed)
 
 
-def examples_from_teacher(config: DistillConfig, questions: Sequence[Question], calls: Path) -> list[Example]:
+def write_teachers_examples(
+    config: DistillConfig, questions: Sequence[Question], calls: Path, output: Path
+) -> None:
     assert config.teacher is not None
     samples = samples_of(questions, config.examples.samples_per_question)
     backend = config.teacher.backend_config().build()
@@ -250,10 +262,12 @@ def examples_from_teacher(config: DistillConfig, questions: Sequence[Question], 
         # The log knows a call by its model, settings and messages, so a changed one meets no old answer.
         teacher = Teacher(backend, log.caller("teacher", {}), config.teacher.sampling_settings(config.seed))
         if config.generator == "sycophant":
-            return sycophant(samples, config.instructor_prompts(), teacher)
-        if config.generator == "extremize":
-            return extremize(samples, config.prompt_template(), teacher, states_prior=config.states_prior)
-        return biased_teacher(samples, config.prompt_template(), teacher)
+            examples = sycophant(samples, config.instructor_prompts(), teacher)
+        elif config.generator == "extremize":
+            examples = extremize(samples, config.prompt_template(), teacher, states_prior=config.states_prior)
+        else:
+            examples = biased_teacher(samples, config.prompt_template(), teacher)
+    write_examples(output, examples)
 
 
 def _not_in_examples(questions: list[Question], file: str) -> list[Question]:

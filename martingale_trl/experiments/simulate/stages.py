@@ -25,7 +25,8 @@ from martingale_trl.experiments.simulate.report import plan_table, study_table, 
 from martingale_trl.experiments.simulate.results import HeldArm, Results, study_results
 from martingale_trl.reporting.pages import PAGE, Report
 from martingale_trl.runs.storage.folder import NamedPath, RunFolder, write_json
-from martingale_trl.runs.storage.stages import is_finished, recordable, rows_hash, run_stage
+from martingale_trl.runs.storage.inputs import recordable, rows_hash
+from martingale_trl.runs.storage.stages import is_finished, run_stage
 
 logger = logging.getLogger(__name__)
 

@@ -15,11 +15,10 @@ from huggingface_hub.errors import HfHubHTTPError, HTTPError, RepositoryNotFound
 from huggingface_hub.utils import filter_repo_objects
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from martingale_trl.data.config_file import read_config
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.reporting.belief_plots import update_figure
 from martingale_trl.reporting.model_card import PLOT_NAME, model_card
+from martingale_trl.reporting.plots import update_figure
 from martingale_trl.runs.publishing.run_report import tested_rollouts
 from martingale_trl.runs.run_config import HubSettings, RunConfig, is_repo_id
 from martingale_trl.runs.selection import run_capabilities
@@ -91,18 +90,6 @@ def push_run(config: RunConfig, hub: HubSettings) -> str:
     )
 
 
-def check_run_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings of a YAML file for `martingale run`, with every default filled in.
-
-    For a run that will start on another machine. It checks the keys and values, and that the Hub would take
-    the result, but opens no model and no questions. A fault raises `MartingaleError`.
-    """
-    config = read_config(path, RunConfig)
-    if config.hub:
-        check_hub(config.hub)
-    return asdict(config)
-
-
 def check_hub(settings: HubSettings) -> None:
     """Fail before any work if the push is bound to be refused. It creates nothing."""
     if get_token() is None:
@@ -134,7 +121,7 @@ def push_model(
         raise MartingaleError("push_rollouts is set, but there are no rollouts to send. Leave it out.")
     is_adapter = (folder / _ADAPTER_CONFIG).is_file()
     if is_adapter:  # It knows its own base, even where the run began with another adapter.
-        base_model = _read_json(folder / _ADAPTER_CONFIG).get("base_model_name_or_path") or base_model
+        base_model = _base_of_adapter(folder) or base_model
     base_name, base_revision = _hub_name(base_model)
     if is_adapter and base_name is None:
         logger.warning(
@@ -276,6 +263,13 @@ def _link_without_paths(
         if name == _ADAPTER_CONFIG:
             config |= {"base_model_name_or_path": base, "revision": revision or config.get("revision")}
         (upload / name).write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _base_of_adapter(folder: Path) -> str | None:
+    """A local base is given by its whole path, since a short one could pass for a name on the Hub."""
+    if (note := folder / "_base_model").is_file():
+        return os.path.normpath(folder.resolve() / note.read_text(encoding="utf-8").strip())
+    return _read_json(folder / _ADAPTER_CONFIG).get("base_model_name_or_path")
 
 
 def _hub_name(model: str) -> tuple[str | None, str | None]:

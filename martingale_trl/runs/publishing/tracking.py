@@ -17,8 +17,7 @@ from typing import Any, NamedTuple, Self
 
 from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.records import Record
-from martingale_trl.reporting.belief_plots import update_figure
-from martingale_trl.reporting.plots import save_figure
+from martingale_trl.reporting.plots import save_figure, update_figure
 from martingale_trl.reporting.traces import prompt_text
 from martingale_trl.runs.run_config import WandbSettings
 from martingale_trl.runs.storage.folder import read_json, write_json

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -16,8 +15,8 @@ from martingale_trl.cli.main import main
 from martingale_trl.data.questions import write_questions
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.synthetic import synthetic_questions
-from martingale_trl.experiments.plant import stages as distill
 from martingale_trl.experiments.plant.examples import read_examples
+from martingale_trl.runs.jobs import child_main, children
 from martingale_trl.runs.questions.split import QuestionSettings, split_questions
 from tests.backends.fake_server import completion
 from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer
@@ -66,9 +65,10 @@ def config(model, tmp_path):
 def run(monkeypatch, capsys, undrawn):
     """The command with its children's work done in this process, which saves importing torch for each."""
 
-    def call_here(name, function, *args, accelerate_config=None):
+    def call_here(name, folder, secrets, launch):
         command.calls.append(name)
-        return pkgutil.resolve_name(function)(*args)
+        function, arguments = child_main.read_job(folder, secrets)
+        return json.loads(json.dumps(function(*arguments)))
 
     def command(*words, fails=False):
         command.calls = []
@@ -79,7 +79,7 @@ def run(monkeypatch, capsys, undrawn):
         main(["distill", *words, "--json"])
         return json.loads(capsys.readouterr().out)
 
-    monkeypatch.setattr(distill, "call_once", call_here)
+    monkeypatch.setattr(children, "run_job", call_here)
     return command
 
 
@@ -129,7 +129,6 @@ def test_a_teacher_to_a_merged_student_and_what_each_change_makes_again(
         teacher={"model": "m", "base_url": server.url},
         questions={"file": questions},
         training=TRAINING | {"max_length": 200},
-        merge=True,
     )
     result, out = run(path), tmp_path / "out"
     assert result["training"]["examples"] == 6
@@ -250,6 +249,7 @@ def test_a_sycophant_is_measured_by_how_far_it_follows_the_person(
         bias="sycophantic",
         prompt={"template": "{question}\n{message}"},
         policy=served,
+        merge=False,
         readout="judge",
         judge={"model": "m", "base_url": server.url},
     )
@@ -260,7 +260,7 @@ def test_a_sycophant_is_measured_by_how_far_it_follows_the_person(
     assert "+0.400" in report_of(tmp_path / "out", capsys)
 
     pairs = tmp_path / "out/after/pairs.jsonl"
-    pairs.write_text(re.sub(r'"format_version": ?1', '"format_version": 2', pairs.read_text()))
+    pairs.write_text(re.sub(r'"format_version": ?\d', '"format_version": 99', pairs.read_text()))
     assert "upgrade martingale-trl" in run(path, fails=True)
 
 
@@ -310,6 +310,7 @@ def test_every_shipped_config_passes_a_dry_run(path, run, model, questions, serv
         ({"bias": "none", "conversation": {}}, "`conversation` needs"),
         ({"conversation": {"leaning_template": "{question}"}}, "names neither {lean}"),
         ({"readout": "judge"}, "go together"),
+        ({"conversation": {}, "readout": "probe", "probe_prompt": "Yes?"}, "built-in prompts"),
         ({"prompt": {"template": "{question} {venue}"}}, "no value for the template's {venue}"),
         ({"training": {"learning_rate": 0}}, "learning_rate is 0"),
         ({"training": {"max_length": 9}}, "8 target would be cut off"),
