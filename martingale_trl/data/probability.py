@@ -8,7 +8,7 @@ Every repeat in the patterns below is bounded, so the time taken is linear in th
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from martingale_trl.data.thinking import after_thinking, without_notes
@@ -145,6 +145,16 @@ _EARLY = re.compile(r"initial|prior|first|outside", _FLAGS)
 _FINAL = re.compile(r"final|posterior", _FLAGS)
 
 _VERDICT = re.compile(r"(?:answer|prediction|verdict|decision)\W{1,12}(yes|true|no|false)\b(?!\ \w)", _FLAGS)
+# A Yes or No that is a whole reply or the whole value of any label.
+_STANDING_VERDICT = re.compile(
+    rf"""(?: (?:^|[:：=>→|(\[{{–—]|\ -|\b(?:is|be|say|guess|predict|choose|pick|resolves?(?:\ to|\ as)?))
+               {_MARKUP} (?P<word>yes|no)
+           | (?:answer|prediction|verdict|decision|guess|forecast|outcome|label|result|choice|conclusion)
+               \W{{1,12}} (?P<named>yes|true|no|false) )
+        \b (?: (?![ -]\w) | (?=\ (?:with|at|because|since)\b) )""",
+    _FLAGS | re.MULTILINE,
+)
+_SIDE = re.compile(r"(?<![a-z])(?:yes|no|true|false)\b", _FLAGS)
 _CONFIDENCE = re.compile(rf"(?<!/)\bconfidence(?:[ _](?:level|score))?(?:>|{_MARKUP}[:=])", _FLAGS)
 
 _UNITS = r"(?:one|two|three|four|five|six|seven|eight|nine|ten)"
@@ -235,6 +245,9 @@ def parse_probability(text: str | None) -> float | None:
     readings = [*filter(None, [last]), *_prose_statements(answer, last.end if last else 0)]
     if len({reading.value for reading in readings}) != 1 or (belief := readings[0].value) is None:
         return None
+    earlier = [each for each in probability_statements(answer) if each.end <= readings[0].start]
+    if not _CONFIDENCE.match(answer, readings[0].start) and _may_be_of_no(answer, readings[0], earlier[-1:]):
+        return None
     later = _ANY_CHANCE.finditer(with_notes, readings[0].end)
     return None if any(_may_replace(number, belief) for number in later) else belief
 
@@ -249,7 +262,51 @@ def probability_statements(text: str) -> list[Statement]:
     for statement in sorted(by_end.values(), key=lambda statement: statement.start):
         if not statements or _is_another(text, statements[-1], statement):
             statements.append(statement)
-    return statements
+    return [
+        replace(each, value=None) if _may_be_of_no(text, each, statements[max(at - 1, 0) : at]) else each
+        for at, each in enumerate(statements)
+    ]
+
+
+def _may_be_of_no(text: str, statement: Statement, earlier: list[Statement]) -> bool:
+    """Whether a No beside the statement may be what its number is the probability of.
+
+    `earlier` holds the statement before it, if there is one.
+    """
+    if statement.value is None or _SIDE.search(text, statement.start, statement.end):
+        return False
+    start = earlier[0].end if earlier else 0
+    if _last_verdict(text, start, statement) != "no":
+        return False
+    label = _LABEL.match(text, statement.start)
+    is_our_symbol = label and label["symbol"] and not any(map(str.isdigit, label[0]))
+    if statement.value > 0.5 and not is_our_symbol:  # Our prompts say what a plain P means.
+        return True
+    if not earlier or earlier[0].value is None or _FINAL.search(text, start, statement.end):
+        return False
+    # One line for each option.
+    is_a_pair = statement.start - start < 48 or (
+        not is_our_symbol and abs(earlier[0].value + statement.value - 1) < 0.02
+    )
+    return is_a_pair and "yes" in _verdicts(text, max(earlier[0].start - 80, 0), statement.start)
+
+
+def _last_verdict(text: str, start: int, statement: Statement) -> str | None:
+    """The one just after the statement, unless that opens the next statement; or else the last before it."""
+    before = _verdicts(text, start, statement.start)
+    after = _verdicts(text, statement.end, statement.end + 40)[:1]
+    if _ANY_CHANCE.search(text, statement.end, statement.end + 80) and before:
+        after = []
+    return next(reversed(before + after), None)
+
+
+def _verdicts(text: str, start: int, end: int) -> list[str]:
+    words = (
+        (each["word"] or each["named"]).lower()
+        for each in _STANDING_VERDICT.finditer(text, start, end + 9)
+        if each.end() <= end
+    )
+    return ["yes" if word in ("yes", "true") else "no" for word in words]
 
 
 def _is_another(text: str, earlier: Statement, later: Statement) -> bool:
@@ -309,7 +366,7 @@ def _last_stated(text: str) -> Statement | None:
 
 
 def _beside_a_verdict(text: str, last: Statement | None) -> Statement | None:
-    """A confidence is in the Yes or No beside it. So may be a probability, where that is not called P."""
+    """A confidence is in the Yes or No beside it."""
     start = last.end if last else 0
     label = next(reversed([*_CONFIDENCE.finditer(text, start)]), None)
     value = label and _VALUE.match(text, label.end())
@@ -325,15 +382,6 @@ def _beside_a_verdict(text: str, last: Statement | None) -> Statement | None:
             return Statement(belief, label.start(), value.end())
         if last and not any(map(str.isalnum, text[start : label.start()])):  # It is sure of the estimate.
             last = Statement(last.value, last.start, value.end())
-    if (
-        last
-        and (last.value or 0) > 0.5
-        and not _is_symbol(text, last)
-        and "yes" not in text[last.start : start].lower()
-    ):
-        beside = _VERDICT.finditer(text, max(0, last.start - 32), start + 40)
-        if any(verdict[1].lower() in ("no", "false") for verdict in beside):
-            return Statement(None, last.start, last.end)
     return last
 
 

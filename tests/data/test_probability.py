@@ -350,3 +350,50 @@ def test_the_words_after_a_revision_do_not_bring_back_the_earlier_number(later):
 )
 def test_a_probability_of_no_is_never_read_as_one_of_yes(text):
     assert parse_probability(text) in (0.3, None)
+
+
+BESIDE_A_VERDICT = [
+    "Guess: {}\nProbability: 0.7",
+    "My call - **{}**\nLikelihood: 70%",
+    "{}.\nThe polls have been steady for many months, and little time is left.\nProbability: 0.7",
+    '{{"probability": 0.7, "pick": "{}"}}',
+    "The answer is {}. The probability is 70%.",
+    "{}, I'd say 70%.",
+    "Best guess: {} with probability: 0.7\n<probability>0.7</probability>",
+    "G1: {}\nP1: 0.7",
+]
+
+
+@pytest.mark.parametrize("form", BESIDE_A_VERDICT)
+def test_a_probability_beside_a_verdict_is_read_only_beside_yes(form):
+    assert [parse_probability(form.format(word)) for word in ("Yes", "No")] == [0.7, None]
+
+
+@pytest.mark.parametrize("yes", [0.2, 0.8])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{}: P = {}",
+        "Option: {}\nChance: {}",
+        '{{"probability": {1}, "side": "{0}"}},',
+        "{} (probability: {})",
+    ],
+)
+def test_one_line_for_each_option_never_gives_the_probability_of_no(line, yes):
+    lines = [line.format("Yes", yes), line.format("No", round(1 - yes, 1))]
+    for text in ("\n".join(lines), "\n".join(reversed(lines))):
+        assert parse_probability(text) in (yes, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Answer: No\nProbability: 0.1", 0.1),
+        ("Yes. P = 0.7\nFinal answer: No, P = 0.3", 0.3),
+        ("Is there time? No.\nP = 0.7", 0.7),
+        ("Risks: no major ones.\nProbability: 0.7", 0.7),
+        ("Answer: No\nProbability of yes: 0.6", 0.6),
+    ],
+)
+def test_a_no_that_leaves_the_number_clear_changes_nothing(text, expected):
+    assert parse_probability(text) == expected
