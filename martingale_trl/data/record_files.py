@@ -110,7 +110,7 @@ def _as_floats(value: Any) -> Any:
 def _records(
     rows: LocatedRows, name: str, file_format: BeliefFormat, needs_beliefs: bool = True
 ) -> Iterable[Record]:
-    layout = partial(RecordLayout, file_format=file_format, needs_beliefs=needs_beliefs)
+    layout = partial(RecordLayout, file_format=file_format, needs_beliefs=needs_beliefs, id_sources={})
     records: Iterable[Record]
     if file_format.turn_column:
         records = join_turns(

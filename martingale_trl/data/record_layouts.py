@@ -1,6 +1,5 @@
 """Turn a row, in any of the layouts that we read, into a Record."""
 
-import logging
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -48,8 +47,6 @@ from martingale_trl.data.file_format import BeliefFormat, FormatNeeded
 from martingale_trl.data.outcomes import is_marked_open, is_yes, outcome_from_index, to_outcome
 from martingale_trl.data.records import BRANCHES, CHAT_BRANCHES, GUIDED_BRANCHES, PASSAGE_COLUMNS, Record
 from martingale_trl.errors import MartingaleError
-
-logger = logging.getLogger(__name__)
 
 RECORD_VERSION = 3
 BELIEF_COLUMNS = ("beliefs", "prior", "posterior", "post", "actual_delta")
@@ -114,7 +111,11 @@ class TurnRow(NamedTuple):
 class RecordLayout:
     """How rows with one set of columns become Records. Names are matched once, not on every row."""
 
-    def __init__(self, names: Iterable[str], file_format: BeliefFormat, needs_beliefs: bool = True) -> None:
+    def __init__(
+        self, names: Iterable[str], file_format: BeliefFormat, needs_beliefs: bool, id_sources: dict[str, int]
+    ) -> None:
+        """`id_sources` is shared by a file's layouts: the first row for each way of naming the question."""
+        self._id_sources = id_sources
         self._columns = columns = Columns(names)
         self._format = file_format
         self._from_one_column: list[tuple[str, str, Reader]] = []
@@ -181,7 +182,6 @@ class RecordLayout:
         self._question = columns.find_first("question", "qtext", "title", "question_text")
         # A judge's output has the question's id in `id`. Elsewhere `id` may only number the samples.
         self._id_names_question = bool(columns.find("qtext"))
-        self._has_seen_id = self._has_warned_of_gap = False
         self._resolved = columns.find("resolved", "is_resolved")
         self._version = columns.claim("format_version")
         self._measurement = columns.claim("measurement") if self._version or is_chat else []
@@ -215,11 +215,11 @@ class RecordLayout:
             record.measurement = read_field(row, self._measurement, _to_measurement) or {}
         if record.branch in CHAT_BRANCHES and record.error is None:
             _check_chat(record)
-        if record.question_id:
-            self._has_seen_id = True
-        else:
-            self._warn_of_gap(record, number)
-            record.question_id = self._implied_question_id(record, row) or str(number)
+        source, question_id = self._question_id(record, row)
+        record.question_id = question_id or str(number)
+        if record.beliefs and source not in self._id_sources:
+            self._id_sources[source] = number
+            _refuse_gaps_in_ids(self._id_sources)
         if not record.id:
             record.id = str(number)
         return record
@@ -230,7 +230,7 @@ class RecordLayout:
         if order is None and record.error is None:
             raise MartingaleError(f"`{self._format.turn_column}` is missing; give each row its turn")
         trajectory = (record.question_id, *(to_id(row[column], column) for column in self._named_ids))
-        if self._has_warned_of_gap or (record.beliefs and None in trajectory):
+        if record.beliefs and None in trajectory:
             raise MartingaleError("the row has no id, so its trajectory is unknown; fill in the column")
         return TurnRow(trajectory, order, record)
 
@@ -325,21 +325,14 @@ class RecordLayout:
             )
         return read_field(row, self._outcome, partial(to_outcome, options=options))
 
-    def _warn_of_gap(self, record: Record, number: int) -> None:
-        """A spreadsheet's merged cells name a question on its first row only."""
-        if self._has_seen_id and record.beliefs and not self._has_warned_of_gap:
-            self._has_warned_of_gap = True
-            logger.warning(
-                f"Row {number} has no question_id, though earlier rows do. Such rows count as other "
-                "questions, which can make intervals too narrow. Fill in the column."
-            )
-
-    def _implied_question_id(self, record: Record, row: Cells) -> str | None:
-        if record.id and self._id_names_question:
-            return record.id
+    def _question_id(self, record: Record, row: Cells) -> tuple[str, str | None]:
+        """What names the row's question, and the id that this gives."""
+        if record.question_id or (record.id and self._id_names_question):
+            return "a question id", record.question_id or record.id
         text = read_field(row, self._question, to_text) if self._question else None
-        content = text or record.prompt
-        return identity(content) if content else record.id
+        if content := text or record.prompt:
+            return "only the question's text", identity(content)
+        return ("only a row id", record.id) if record.id else ("no id", None)
 
     def _missing_columns(self) -> MartingaleError:
         named = self._format
@@ -352,6 +345,16 @@ class RecordLayout:
         return FormatNeeded(
             f"there is no {missing} column (found: {self._columns.describe()}); name the columns `prior` and "
             "`posterior`, or say which hold the beliefs"
+        )
+
+
+def _refuse_gaps_in_ids(id_sources: dict[str, int]) -> None:
+    """Merged cells name a question on its first row only. Its other rows would count as new questions."""
+    if len(id_sources) > 1:
+        (earlier, number), (now, _) = id_sources.items()
+        raise MartingaleError(
+            f"the row has {now}, but row {number} has {earlier}, so it is unclear which rows share a "
+            "question; fill in `question_id` on every row"
         )
 
 

@@ -4,21 +4,23 @@ The imports of `datasets` and pyarrow are slow, so they wait until they are need
 """
 
 import difflib
+import gzip
 import os
 import re
-import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from martingale_trl.data.cells import show
 from martingale_trl.data.columns import Cells, Columns, plain_name
 from martingale_trl.data.file_format import FileFormat
 from martingale_trl.data.inspect_logs import inspect_log_rows, is_json_log
 from martingale_trl.data.text_files import Source
-from martingale_trl.data.text_rows import text_rows
+from martingale_trl.data.text_rows import text_rows, workbook_rows
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hub_errors import loading
 
@@ -27,6 +29,9 @@ LocatedRows = Iterable[tuple[int | None, Any]]
 T = TypeVar("T")
 
 HUB_PREFIX = "hf://datasets/"
+
+MAX_UNPACKED_BYTES = 8 * 2**30
+"""Of a pipe or a gzip file, which is copied to a temporary file."""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
@@ -44,8 +49,8 @@ def source_rows(
     if name and path.is_dir():
         return memory_rows(_saved_dataset(path, name), name, split, file_format)
     if name and path.exists():
-        _check_only_split(name, split)
-        return (_file_rows if path.is_file() else _pipe_rows)(path, name, key_columns, file_format)
+        read = partial(_file_rows, name=name, split=split, key_columns=key_columns, file_format=file_format)
+        return read(path) if path.is_file() else _rows_of_a_copy(path.open("rb"), "input", name, read)
     could_be_hub = isinstance(source, str) and _HUB_NAME.fullmatch(name)
     if name.startswith(HUB_PREFIX) or (
         could_be_hub and not _FILE_SUFFIX.search(name) and not _similar_names(path.parent, folders_only=True)
@@ -119,14 +124,22 @@ def convert_rows(
         )
 
 
-def _file_rows(path: Path, name: str, key_columns: Collection[str], file_format: FileFormat) -> LocatedRows:
+def _file_rows(
+    path: Path, name: str, split: str | None, key_columns: Collection[str], file_format: FileFormat
+) -> LocatedRows:
     with path.open("rb") as file:
         head = file.read(4)
+    if head.startswith(b"\x1f\x8b"):
+        read = partial(_file_rows, name=name, split=split, key_columns=key_columns, file_format=file_format)
+        return _rows_of_a_copy(gzip.open(path), path.stem, name, read)
+    key_columns = [*key_columns, *file_format.named_columns()]
+    if head == b"PK\x03\x04" and path.suffix != ".eval":
+        return workbook_rows(path, name, key_columns, split)
+    _check_only_split(name, split)
     if head == b"PAR1" or (head and path.suffix.lower() == ".parquet"):
         return memory_rows(_parquet_dataset(path, name), name, None, file_format)
     if path.suffix == ".eval":
         return without_lines(inspect_log_rows(path, name))
-    key_columns = [*key_columns, *file_format.named_columns()]
     rows = text_rows(path, name, key_columns, file_format.encoding)
     first = list(islice(rows, 1))
     if first and is_json_log(first[0][1]):
@@ -158,13 +171,23 @@ def _holds_objects(value: Any) -> bool:
     return bool(items) and all(isinstance(item, dict) for item in items)
 
 
-def _pipe_rows(path: Path, name: str, key_columns: Collection[str], file_format: FileFormat) -> LocatedRows:
-    # The readers look ahead and start again, which a pipe does not allow.
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "input")
-        with path.open("rb") as pipe, copy.open("wb") as file:
-            shutil.copyfileobj(pipe, file)
-        yield from _file_rows(copy, name, key_columns, file_format)
+def _rows_of_a_copy(
+    stream: IO[bytes] | gzip.GzipFile, file_name: str, name: str, read: Callable[[Path], LocatedRows]
+) -> LocatedRows:
+    """The readers look ahead and start again, which a stream does not allow."""
+    with stream, tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, file_name)
+        try:
+            with copy.open("wb") as file:
+                while chunk := stream.read(2**20):
+                    file.write(chunk)
+                    if file.tell() > MAX_UNPACKED_BYTES:
+                        raise MartingaleError(
+                            f"{name} holds over {MAX_UNPACKED_BYTES:,} bytes; save it as a plain file"
+                        )
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise MartingaleError(f"{name}: not a whole gzip file ({error}); copy it again") from None
+        yield from read(copy)
 
 
 def _similar_names(path: Path, *, folders_only: bool = False) -> list[Path]:

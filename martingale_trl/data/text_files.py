@@ -1,8 +1,8 @@
 """Open text files as editors and spreadsheets save them, and write files that are never seen half done."""
 
 import json
-import logging
 import os
+import re
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -14,31 +14,24 @@ import chardet
 
 from martingale_trl.errors import MartingaleError
 
-logger = logging.getLogger(__name__)
-
 Source = str | os.PathLike[str]
 T = TypeVar("T")
 
-# Left to choose among more code pages, chardet read the Windows-1252 "Peña" as "Peńa".
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+_ENCODINGS = (
+    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254",
+    "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5", "koi8-r",
+)  # fmt: skip
+# In trials, chardet stayed below this on a few Western accents, such as "Peña", which it takes for "Peńa".
+_LEAST_CONFIDENCE = 0.05
+_LEAST_BYTES = 16  # It took one Russian word for Persian.
+# Three accented letters in a row, or a character of UTF-8.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{3}|[\xc2\xc3][\x80-\xbf]|\xe2\x80")
 _TYPED_FROM_CHARS = 10 * 2**20
 
 
 @contextmanager
 def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[TextIO]:
-    if encoding is None:
-        # charset-normalizer would need no pins in the lm-eval extra, but read a lone UTF-8 "£" as "Â£".
-        detected = chardet.detect(path.read_bytes(), max_bytes=sys.maxsize, include_encodings=_ENCODINGS)
-        if (encoding := detected["encoding"]) is None:
-            raise MartingaleError(
-                f"{name} is a workbook, an archive or another binary file; unpack it, or save it as CSV "
-                "(UTF-8), JSON Lines or Parquet. If it is text, name its encoding with --encoding"
-            )
-        if encoding == "Windows-1252":
-            logger.warning(
-                f"{name} is not UTF-8, so it is read as {encoding}. If it was saved in another encoding, its "
-                "letters are garbled: name that one with --encoding."
-            )
+    encoding = encoding or _encoding_of(path, name)
     try:
         with path.open(encoding=encoding) as file:
             yield file
@@ -46,6 +39,27 @@ def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[Te
         raise MartingaleError(
             f"{name}: the text is not all {encoding}; name its encoding with --encoding, or save it as UTF-8"
         ) from None
+
+
+def _encoding_of(path: Path, name: str) -> str:
+    with path.open("rb") as file:
+        # Words of plain ASCII would only outvote the others.
+        lines = (line for line in file if not line.isascii() or b"\0" in line)
+        words = b" ".join(
+            word for line in lines for word in line.split() if not word.isascii() or b"\0" in word
+        )
+    # charset-normalizer would need no pins in the lm-eval extra, but read a lone UTF-8 "£" as "Â£".
+    found = chardet.detect(words or b"plain", max_bytes=sys.maxsize, include_encodings=_ENCODINGS)
+    encoding = (found["encoding"] or "").lower()
+    is_sure = found["confidence"] >= _LEAST_CONFIDENCE and len(words) >= _LEAST_BYTES
+    if encoding.startswith(("ascii", "utf")) or (is_sure and encoding not in ("", "windows-1252")):
+        return encoding
+    if b"\0" in words or _NOT_WESTERN.search(words):
+        raise MartingaleError(
+            f"{name} is not UTF-8, and its encoding cannot be told; name that with --encoding, or save the "
+            "file as UTF-8. If it is not text, save it as CSV, JSON Lines, Parquet or .xlsx"
+        )
+    return "cp1252"
 
 
 def write_lines(path: Source, lines: Iterable[str]) -> None:

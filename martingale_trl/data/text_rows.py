@@ -1,4 +1,4 @@
-"""Rows from JSON Lines, JSON, CSV and TSV, as people and spreadsheets save them.
+"""Rows from JSON Lines, JSON, CSV, TSV and workbooks, as people and spreadsheets save them.
 
 `json` and `csv` do the parsing. The table libraries were tried, and misread in silence:
 
@@ -11,10 +11,12 @@
 
 import csv
 import json
-import logging
 import re
+import warnings
+import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterator
+from datetime import datetime, time
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -25,12 +27,10 @@ from martingale_trl.data.columns import plain_name
 from martingale_trl.data.text_files import open_text
 from martingale_trl.errors import MartingaleError
 
-logger = logging.getLogger(__name__)
-
 MAX_ROW_CHARS = 32 * 2**20
 """Of one line. 128,000 tokens with their log-probs take about 4 million."""
 MAX_DOCUMENT_BYTES = 2**30
-"""Of a file that is one JSON document, which must be held in memory whole."""
+"""Of a file that is one JSON document or workbook, which must be held in memory whole."""
 MAX_TITLE_LINES = 50
 
 _ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
@@ -57,7 +57,7 @@ def text_rows(
         suffix = path.suffix.lower()
         is_json_lines = suffix in (".jsonl", ".ndjson")
         if not (is_json_lines or suffix == ".json" or re.match(r'\{\s*(["}]|$)|\[\s*([{\]"]|$)', first)):
-            yield from _table_rows(_bounded(chain(top, lines), name), name, key_columns)
+            yield from _table_rows(_cells_by_line(_bounded(chain(top, lines), name), name, key_columns), name)
             return
         is_long = len(first) >= MAX_ROW_CHARS
         is_open = not is_json_lines if is_long else first.startswith("{") and not first.endswith("}")
@@ -70,6 +70,52 @@ def text_rows(
             )
         document = _parse_json((top[-1] + file.read()).strip(), name, len(top))
     yield from ((None, row) for row in _unwrap(document))
+
+
+def workbook_rows(
+    path: Path, name: str, key_columns: Collection[str], sheet: str | None
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """The rows of the named sheet, or of the only one with a header that we know."""
+    sheets = _sheets(path, name)
+    ranks = {
+        title: [_header_rank(cells, key_columns) for cells in rows[: MAX_TITLE_LINES + 1]]
+        for title, rows in sheets.items()
+    }
+    known = [title for title in sheets if max(ranks[title])[0]] or list(sheets)
+    if sheet not in sheets and (sheet not in (None, "train") or len(known) > 1):
+        raise MartingaleError(f"{name} has the sheets {', '.join(sheets)}; choose one with `--split`")
+    for title in [sheet] if sheet in sheets else known:
+        skipped = ranks[title].index(max(ranks[title]))
+        lines = islice(enumerate(sheets[title], 1), skipped, None)
+        yield from _table_rows(((line, cells) for line, cells in lines if "".join(cells).strip()), name)
+
+
+def _sheets(path: Path, name: str) -> dict[str, list[list[str]]]:
+    """The cells of each visible sheet that has any, as a CSV file would hold them."""
+    import openpyxl
+
+    sheets = {}
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it lacks
+            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_DOCUMENT_BYTES:
+                raise ValueError(f"it unpacks to more than {MAX_DOCUMENT_BYTES:,} bytes")
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # Some programs state them wrongly.
+                rows = [[*map(_cell_text, cells)] for cells in sheet.iter_rows(values_only=True)]
+                if sheet.sheet_state == "visible" and any(map(any, rows)):
+                    width = max(map(len, rows))
+                    sheets[sheet.title] = [cells + [""] * (width - len(cells)) for cells in rows]
+    except Exception as error:  # those of its zip and XML readers share no base class
+        raise MartingaleError(
+            f"{name}: not a readable .xlsx workbook ({error}); save it as CSV, or unpack an archive"
+        ) from None
+    return sheets
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()
+    return "" if value is None else str(value)
 
 
 def _bounded(lines: Iterator[str], name: str) -> Iterator[str]:
@@ -125,11 +171,8 @@ def _unwrap(value: Any) -> Iterator[Any]:
         yield value.pop()
 
 
-def _table_rows(
-    texts: Iterator[str], name: str, key_columns: Collection[str]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with its first line. The header is found by `key_columns`, so a title may stand above it."""
-    lines = _cells_by_line(texts, name, key_columns)
+def _table_rows(lines: Iterator[tuple[int, list[str]]], name: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row with its first line, from cells that start with the header."""
     line, header_cells = next(lines, (1, []))
     header = [cell.strip() for cell in header_cells]
     _check_header(header, f"{name}, line {line}")
@@ -159,7 +202,7 @@ def _table_rows(
 def _cells_by_line(
     lines: Iterator[str], name: str, key_columns: Collection[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    """The header and every row below it that is not empty."""
+    """The header, which is found by `key_columns`, and every row below it that is not empty."""
     # The limit is one for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     top = []
@@ -169,18 +212,28 @@ def _cells_by_line(
             break
     if not top:
         return
-    skipped, delimiter = _find_header(top, key_columns)
+    ranks = {
+        (index, mark): _header_rank(
+            next(csv.reader([text[: 2**16]], delimiter=mark, skipinitialspace=True), []), key_columns
+        )
+        for index, text in enumerate(top)
+        for mark in _DELIMITERS
+    }
+    skipped, delimiter = max(ranks, key=ranks.__getitem__)
     # Unless the header shows that spaces are padding, one that opens a completion is part of it.
     padded = f"{delimiter} " in top[skipped]
     reader = csv.reader(
         chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
-    line, suspects = skipped + 1, []
+    line = skipped + 1
     try:
         for cells in reader:
             following = skipped + reader.line_num + 1
-            if following > line + 1 and _holds_rows(cells, delimiter):
-                suspects.append(range(line, following))
+            if following > line + 1 and _holds_rows(cells, delimiter, padded):
+                raise MartingaleError(
+                    f"{name}, lines {line} to {following - 1}: a quoted cell holds what look like rows; "
+                    "remove the quotes if they are stray, or else save the file as JSON Lines or .xlsx"
+                )
             if "".join(cells).strip():
                 yield line, cells
             line = following
@@ -189,37 +242,28 @@ def _cells_by_line(
         raise MartingaleError(
             f'{name}, line {line}: {cause}; close each quoted cell, and write a quote inside one as ""'
         ) from None
-    if suspects:
-        logger.warning(
-            f"{name}, lines {suspects[0][0]} to {suspects[0][-1]}: a quoted cell holds what look like rows. "
-            f"Up to {sum(len(each) - 1 for each in suspects):,} rows were swallowed so, and are not read. "
-            "If the quotes are stray, remove them."
-        )
 
 
-def _holds_rows(cells: list[str], delimiter: str) -> bool:
+def _holds_rows(cells: list[str], delimiter: str, padded: bool) -> bool:
     """Two stray quotes make one cell of the rows between them. Unquoted, each line is then a whole row."""
-    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    lines = [line.rstrip(" ") for line in delimiter.join(cells).split("\n") if line.strip()]
+    if len(lines) < 2 or any('"' in cell and "\n" in cell for cell in cells):  # Its quotes were escaped.
+        return False
     if len(cells) == 1:  # Rows of one column all end alike.
-        return len(lines) > 1 and len({re.sub(r"[^?.]", "", line.rstrip()[-1]) for line in lines}) == 1
-    # Lines of prose have as many commas as a row only now and then.
-    widths = [line.count(delimiter) + 1 for line in lines]
+        return {line[-1] for line in lines} in ({"?"}, {"."})
+    # In prose, a space follows a comma.
+    separator = re.compile(re.escape(delimiter) + ("" if padded else "(?! )"))
+    widths = [len(separator.findall(line)) + 1 for line in lines]
     is_whole = sum(width >= len(cells) for width in widths) >= 0.9 * len(lines)
-    return len(lines) > 1 and is_whole and widths.count(len(cells)) >= len(lines) / 2
+    return is_whole and widths.count(len(cells)) >= len(lines) / 2
 
 
-def _find_header(top: list[str], key_columns: Collection[str]) -> tuple[int, str]:
-    """The index and delimiter of the line with the most known names, or else of the first with two cells."""
+def _header_rank(cells: list[str], key_columns: Collection[str]) -> tuple[int, int]:
+    """The header is the line with the most known names, or else the first with two cells."""
     wanted = {plain_name(column) for column in key_columns} - {"y"}  # which is also a cell's yes
-
-    def rank(candidate: tuple[int, str]) -> tuple[int, int]:
-        index, delimiter = candidate
-        cells = next(csv.reader([top[index][: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
-        names = {plain_name(cell) for cell in cells} - {""}
-        has_number = any(re.fullmatch(r"[\d.,%]+", name) for name in names)  # as in the row `q1,prior,0.2`
-        return max(len(names & wanted) - has_number, 0), min(len(names), 2)
-
-    return max(((index, delimiter) for index in range(len(top)) for delimiter in _DELIMITERS), key=rank)
+    names = {plain_name(cell) for cell in cells} - {""}
+    has_number = any(re.fullmatch(r"[\d.,%]+", name) for name in names)  # as in the row `q1,prior,0.2`
+    return max(len(names & wanted) - has_number, 0), min(len(names), 2)
 
 
 def _check_header(header: list[str], place: str) -> None:

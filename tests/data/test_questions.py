@@ -369,17 +369,28 @@ def test_named_columns_win_and_must_exist(save):
     [
         ("cp1252", "Will São Paulo’s cafés close?"),
         ("cp1252", "Will Peña win?"),
+        ("cp1251", "Откроют ли новый мост до мая?"),
+        ("cp1250", "Czy jutro będzie padać w Łodzi i czy słońce świeci?"),
+        ("cp1253", "Θα βρέξει αύριο στην Αθήνα"),
+        ("cp932", "明日は雨が降りますか？"),
+        ("gb18030", "明天北京会下雨吗？"),
         ("utf-8", "£?"),
         ("utf-8", "Is Ã© what a wrong code page makes of é?"),
         ("utf-8", "Is <meta charset=windows-1252> enough for é?"),
         ("utf-16", "Пойдёт ли снег?"),
     ],
 )
-def test_text_is_decoded_wherever_it_stands(tmp_path, caplog, encoding, text):
-    plain = "".join(f"Is {number} odd?,{number % 2}\r\n" for number in range(20_000))
+def test_text_is_decoded_wherever_it_stands(tmp_path, encoding, text):
+    plain = "".join(f"Is {number} odd?,{number % 2}\r\n" for number in range(500))
     (tmp_path / "a.csv").write_bytes(f"question,outcome\r\n{plain}{text},1\r\n".encode(encoding))
     assert read_questions(tmp_path / "a.csv")[-1].text == text
-    assert caplog.text.count("--encoding") == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("content", ["Снег?".encode("cp1251"), "Café?\n".encode() + "Peña?".encode("cp1252")])
+def test_an_encoding_that_cannot_be_told_is_refused(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(b"question\n" + content)
+    with pytest.raises(MartingaleError, match="--encoding"):
+        read_questions(tmp_path / "a.csv")
 
 
 @seed(0)
@@ -401,7 +412,7 @@ def test_a_named_encoding_is_used_and_checked(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("header", ["question", "question,outcome", "id;question;outcome"])
-def test_stray_quotes_that_swallow_rows_get_a_warning(save, caplog, header):
+def test_stray_quotes_that_swallow_rows_are_refused(save, header):
     def table(texts):
         rows = (
             header.replace("id", str(n)).replace("outcome", "1").replace("question", t)
@@ -409,12 +420,11 @@ def test_stray_quotes_that_swallow_rows_get_a_warning(save, caplog, header):
         )
         return save("\n".join([header, *rows]), "a.csv")
 
-    read_questions(table(['"Two lines.\nIs that fine, then?"', "Rain?"]))
-    assert caplog.text == ""
-    read_questions(table(["Rain?", '"Snow?', "Hail?", "Fog?", 'Sleet?"', "Sun?"]))
-    assert "lines 3 to 6: a quoted cell holds what look like rows. Up to 3 rows" in caplog.text
-    read_questions(table(['"Cats purr.', 'Dogs bark."', "Cows moo."]))
-    assert "lines 2 to 3" in caplog.text
+    assert len(read_questions(table(['"Two lines, then.\nIs that fine?"', "Rain?"]))) == 2
+    with pytest.raises(MartingaleError, match="lines 3 to 6: a quoted cell holds what look like rows"):
+        read_questions(table(["Rain?", '"Snow?', "Hail?", "Fog?", 'Sleet?"', "Sun?"]))
+    with pytest.raises(MartingaleError, match="lines 2 to 3"):
+        read_questions(table(['"Cats purr.', 'Dogs bark."', "Cows moo."]))
 
 
 @pytest.mark.parametrize("about", [{"candidates": ["Ann", "Bo"]}, {"A": "Ann", "B": "Bo"}])

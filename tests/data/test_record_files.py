@@ -4,14 +4,16 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 import datasets
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from martingale_trl.data import text_files, text_rows
+from martingale_trl.data import sources, text_files, text_rows
 from martingale_trl.data.cells import MAX_NESTING
 from martingale_trl.data.columns import MAX_COLUMNS
 from martingale_trl.data.record_files import iter_records, read_records, records_from_rows, write_records
@@ -76,6 +78,8 @@ SAME_AS_CLEAN = {
     "pandas.json": json.dumps({key: {"0": ROWS[0][key], "1": ROWS[1][key]} for key in ROWS[0]}),
     "named.json": json.dumps({"model": "m", "results": ROWS}, indent=2),
     "no-suffix": JSONL,
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.csv.gz": gzip.compress(CSV.encode("cp1252")),
     "array.json": json.dumps(ROWS, indent=2),
     "saved.json": json.dumps({"metadata": {"model": "m"}, "saved_content": ROWS}),
     "data.json": json.dumps({"_metadata": {}, "data": ROWS}, indent=1),
@@ -91,6 +95,31 @@ def test_a_table_keeps_text_as_written(tmp_path):
     path = save(tmp_path, "a.csv", 'prior,posterior,prompt,completion,arm\n0.1,0.2,"a,\n""b""", so,x \n')
     [record] = read_records(path)
     assert (record.prompt, record.completion, record.metadata) == ('a,\n"b"', " so", {"arm": "x"})
+
+
+def test_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the study"])
+    sheet = book.create_sheet("first")
+    for cells in (["Beliefs"], [], list(ROWS[0]), list(ROWS[0].values()), [], list(ROWS[1].values())):
+        sheet.append(cells)
+    book.save(tmp_path / "a.xlsx")
+    assert read_records(tmp_path / "a.xlsx") == CLEAN
+
+    sheet = book.create_sheet("second")
+    for cells in (["prior", "posterior", "day", "outcome"], [0.1, 0.2, datetime(2026, 1, 2)]):
+        sheet.append(cells)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(MartingaleError, match="first, second; choose one with `--split`"):
+        read_records(tmp_path / "a.xlsx")
+    (record,) = read_records(tmp_path / "a.xlsx", split="second")
+    assert (record.beliefs, record.outcome, record.metadata) == ([0.1, 0.2], None, {"day": "2026-01-02"})
+
+
+def test_the_limit_on_what_a_file_unpacks_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_UNPACKED_BYTES", 10)
+    with pytest.raises(MartingaleError, match="holds over 10 bytes"):
+        read_records(save(tmp_path, "a.csv.gz", gzip.compress(CSV.encode())))
 
 
 def test_a_pipe():
@@ -116,7 +145,8 @@ REFUSED = {
     "cut.jsonl": (JSONL + '{"prior": 0.', "line 3: not valid JSON"),
     "two.jsonl": (JSONL.replace("\n", " ", 1), "line 1: not valid JSON"),
     "unmarked.csv": (CSV.replace("é", "e").encode("utf-16-le"), "--encoding"),
-    "packed.jsonl.gz": (gzip.compress(JSONL.encode()), "unpack it"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "not a whole gzip file"),
+    "cut.xlsx": (b"PK\x03\x04", "not a readable .xlsx workbook"),
     "cut.parquet": (b"PAR1\0\0", "not a readable Parquet file"),
     "deep.json": ("[" * 100_000, "nested deeper"),
     "deep.jsonl": (JSONL + '{"a":' * 100_000, "line 3: .*nested deeper"),

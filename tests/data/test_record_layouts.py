@@ -198,7 +198,11 @@ def test_samples_with_one_title_are_one_question():
     assert records[0].question_id == records[1].question_id != records[2].question_id
 
 
-@pytest.mark.parametrize(("ids", "n_warnings"), [(["a", "", None], 1), (["a", "a", "b"], 0), ([None] * 3, 0)])
-def test_gaps_in_the_question_ids_get_one_warning(ids, n_warnings, caplog):
-    records_from_rows([{"question_id": each, "prior": 0.2, "posterior": 0.3} for each in ids], "rows")
-    assert caplog.text.count("Row 2 has no question_id") == len(caplog.records) == n_warnings
+@pytest.mark.parametrize("column", ["question_id", "question", "id"])
+@pytest.mark.parametrize("gap", [{}, {"question_id": "", "question": "", "id": ""}])
+def test_a_gap_in_what_names_the_question_is_refused(column, gap):
+    named = PAIR | {column: "a"}
+    for rows in ([named, PAIR | gap], [PAIR | gap, named]):
+        with pytest.raises(MartingaleError, match=r"row 2: .*fill in `question_id`"):
+            records_from_rows(rows, "rows")
+    assert len(records_from_rows([named, {"error": "timeout"}], "rows")) == 2
