@@ -31,6 +31,7 @@ from tests.runs.tiny_run import (
     refusal,
     run,
     stages_made,
+    without_children,
     write_config,
     write_questions,
 )
@@ -316,9 +317,10 @@ def test_a_full_disk_in_sampling_and_in_training_loses_nothing(finished, setting
 
 
 def test_one_wandb_run_spans_the_rounds_and_a_failed_push_is_repeated(
-    finished, settings, tmp_path, calls, capsys, monkeypatch
+    finished, settings, tmp_path, capsys, monkeypatch
 ):
     pytest.importorskip("wandb")
+    without_children(monkeypatch)
     folder, hub_settings = copy_of(finished, tmp_path), {"hub_model_id": "me/calm"}
     with serving_hub(monkeypatch) as hub:
         hub.faults["commit"] = 403
