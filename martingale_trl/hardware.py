@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import timeit
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -28,15 +27,6 @@ def fastest_dtype(use_cpu: bool = False) -> Literal["bfloat16", "float32"]:
     else:
         native = cpu_has_bf16()
     return "bfloat16" if native else "float32"
-
-
-def cpu_gflops() -> float:
-    """The best of a few timings of a matrix product, in the fastest dtype and on all threads."""
-    import torch
-
-    matrix = torch.ones(1024, 1024, dtype=getattr(torch, fastest_dtype(use_cpu=True)))
-    seconds = min(timeit.repeat(lambda: matrix @ matrix, number=2, repeat=8)) / 2
-    return 2 * 1024**3 / seconds / 1e9
 
 
 def count_gpus() -> int:

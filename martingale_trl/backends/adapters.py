@@ -24,24 +24,24 @@ class StoredModel:
 
     def __init__(self, source: str, revision: str | None = None, token: str | None = None) -> None:
         refuse_adapter_as_model(source)
-        self._source, self._revision, self._token = source, revision, token
+        self.source, self._revision, self._token = source, revision, token
 
     @cached_property
     def commit(self) -> str | None:
-        with loading("the model", self._source):
-            return hub_commit(self._source, self._revision, self._token)
+        with loading("the model", self.source):
+            return hub_commit(self.source, self._revision, self._token)
 
     @cached_property
     def fingerprint(self) -> str:
-        return model_fingerprint(self._source, self.commit)
+        return model_fingerprint(self.source, self.commit)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """Load it within this, so that answers are never stored under another model's fingerprint."""
         known = self.fingerprint
         yield
-        if model_fingerprint(self._source, self.commit) != known:
-            raise MartingaleError(f"{self._source} was saved again while in use. Run again once it is whole.")
+        if model_fingerprint(self.source, self.commit) != known:
+            raise MartingaleError(f"{self.source} was saved again while in use. Run again once it is whole.")
 
 
 def read_adapter_config(folder: str) -> dict[str, Any]:

@@ -128,8 +128,8 @@ class Answer:
 
 # The most that OpenAI's API and a default vLLM engine return.
 NEXT_TOKEN_COUNT = 20
-# Room for every number of up to three digits, each of which is one token in some vocabularies.
-LONG_NEXT_TOKEN_COUNT = 1200
+# Room in the context for a belief's first digits, after which its next ones are read.
+SLOT_DIGITS = 3
 
 LOCAL_MODELS: WeakSet[Any] = WeakSet()
 """The models that this process has loaded or is about to, and that so share its GPUs."""
@@ -185,9 +185,7 @@ def can_prefill(backend: Backend) -> TypeGuard[PrefillingBackend]:
     return hasattr(backend, "can_prefill") and backend.can_prefill()
 
 
-def wanted_among_likeliest(
-    likeliest: Sequence[tuple[str, float]], request: Request, ids: Sequence[int] | None = None
-) -> Answer:
+def wanted_among_likeliest(likeliest: Sequence[tuple[str, float]], request: Request) -> Answer:
     """The answer to a request for wanted tokens, from an engine's likeliest ones at temperature 1."""
     logprobs = np.array([logprob for _, logprob in likeliest])
     tempered = logprobs / request.temperature
@@ -197,7 +195,6 @@ def wanted_among_likeliest(
     places = [i for i, (text, _) in enumerate(likeliest) if re.fullmatch(request.wanted or "", text)]
     return Answer(
         next_tokens=[(likeliest[i][0], float(tempered[i] - total)) for i in places],
-        next_token_ids=None if ids is None else [ids[i] for i in places],
         unlisted=[math.exp(rest - total), math.exp(tempered.min() - total)],
     )
 

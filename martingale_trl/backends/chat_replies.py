@@ -1,8 +1,10 @@
 """A server's chat completion, in any of its dialects, as an `Answer`."""
 
+import math
 from typing import Any
 
 from martingale_trl.backends.backend import Answer, Request
+from martingale_trl.backends.chat_template import token_text
 from martingale_trl.data.thinking import THINK
 from martingale_trl.data.trace_text import answer_end
 from martingale_trl.errors import MartingaleError
@@ -10,6 +12,10 @@ from martingale_trl.errors import MartingaleError
 _THINKING_PARTS = ("thinking", "reasoning", "reasoning_text")
 # OpenRouter's kinds and formats of reasoning that are not the model's own words.
 _SUMMARIES = ("reasoning.summary", "reasoning.encrypted", "anthropic-", "google-", "openai-")
+# What services list in place of a log-prob that they do not have.
+_PLACEHOLDER = -9999
+# Less probability than this moves no belief by much.
+NEGLIGIBLE_MASS = 0.003
 
 
 def text_answer(reply: dict[str, Any], stop_at_answer: bool) -> Answer:
@@ -17,8 +23,8 @@ def text_answer(reply: dict[str, Any], stop_at_answer: bool) -> Answer:
     message, finish_reason = choice.get("message") or {}, choice.get("finish_reason")
     if finish_reason == "eos":
         finish_reason = "stop"
-    if message.get("refusal") or finish_reason == "content_filter":
-        return Answer(error=f"refusal: {message.get('refusal') or finish_reason}", **counts)
+    if refusal := _refusal(choice):
+        return Answer(error=refusal, **counts)
     text, thinking = _text_and_thinking(message)
     thinking = None if _is_summary(message) else thinking
     if text is None:
@@ -58,18 +64,60 @@ def next_tokens_answer(reply: dict[str, Any]) -> Answer:
     choice, counts = _choice(reply), _token_counts(reply)
     if not choice:
         return Answer(error="broken answer: it has no choice", retryable=True, **counts)
-    logprobs = choice.get("logprobs") or {}
-    positions = logprobs.get("content") or [
-        {"top_logprobs": [{"token": token, "logprob": value} for token, value in (top or {}).items()]}
-        for top in logprobs.get("top_logprobs") or ()  # The form of /completions
-    ]
-    if not positions and choice.get("finish_reason") != "length" and not choice["message"].get("content"):
+    if refusal := _refusal(choice):
+        return Answer(error=refusal, **counts)
+    listed = _first_listing(choice.get("logprobs") or {})
+    if not listed and choice.get("finish_reason") != "length" and not choice["message"].get("content"):
         return Answer(error="empty answer", **counts)
-    if not (positions and positions[0].get("top_logprobs")):
+    if not listed:
         raise MartingaleError("the server returns no top_logprobs: use another model, or a judge read-out")
-    listed = [(entry["token"], entry["logprob"]) for entry in positions[0]["top_logprobs"]]
-    return Answer(
-        next_tokens=[(token, logprob) for token, logprob in listed if logprob is not None], **counts
+    if listed[0][0].startswith("token_id:"):
+        raise MartingaleError("the server's top_logprobs are token ids: drop --return-tokens-as-token-ids")
+    real = [(token_text(token), logprob) for token, logprob in listed if logprob > _PLACEHOLDER]
+    # A model gives every token some chance, and all of them together a chance of 1.
+    if len(real) < min(len(listed), 2) or sum(math.exp(min(logprob, 1)) for _, logprob in real) > 1.05:
+        error = "broken answer: its log-probs are placeholders, not the model's. Use a judge read-out"
+        return Answer(error=error, retryable=True, **counts)
+    return Answer(next_tokens=real, **counts)
+
+
+def has_overwritten_token(reply: dict[str, Any], asked: int) -> bool:
+    """Whether a likely token's log-prob gave way to that of a rare one with the same text, such as <0x37>.
+
+    /completions keys its list by text. The list is then short, and one entry is out of its rank's order.
+    """
+    logprobs = _choice(reply).get("logprobs") or {}
+    if logprobs.get("content") or len(listed := _first_listing(logprobs)) >= asked:
+        return False
+    chances = [math.exp(logprob) for _, logprob in listed]
+    if 1 - sum(chances) <= NEGLIGIBLE_MASS:
+        return False
+    # The sampled token comes first whatever its rank, and has its own log-prob beside the list.
+    sampled = (logprobs.get("token_logprobs") or [-math.inf])[0]
+    ranked = zip([1.0, *chances[1:]], chances[1:], chances[2:], strict=False)
+    return math.exp(sampled) > chances[0] + NEGLIGIBLE_MASS or any(
+        above > NEGLIGIBLE_MASS and chance < below for above, chance, below in ranked
+    )
+
+
+def first_logprobs(reply: dict[str, Any]) -> list[float]:
+    return [logprob for _, logprob in _first_listing(_choice(reply).get("logprobs") or {})]
+
+
+def _first_listing(logprobs: Any) -> list[tuple[str, float]]:
+    try:
+        if positions := logprobs.get("content"):
+            pairs = [(entry["token"], entry["logprob"]) for entry in positions[0].get("top_logprobs") or ()]
+        else:  # The form of /completions
+            pairs = list(((logprobs.get("top_logprobs") or [None])[0] or {}).items())
+        listed = [(token, float(logprob)) for token, logprob in pairs if logprob is not None]
+        if all(isinstance(token, str) for token, _ in listed):
+            return listed
+    except (AttributeError, KeyError, TypeError, ValueError):
+        pass
+    raise MartingaleError(
+        "the server's top_logprobs are not token texts with their log-probs: use another server, or a "
+        "judge read-out"
     )
 
 
@@ -115,7 +163,14 @@ def _choice(reply: dict[str, Any]) -> dict[str, Any]:
     choice = choices[0] if isinstance(choices, list) and choices else None
     if isinstance(choice, dict) and isinstance(choice.get("text"), str):  # from /completions
         return {"message": {"content": choice["text"]}} | choice
+    if isinstance(choice, dict) and str(choice.get("finish_reason")).startswith("content_filter"):
+        return choice | {"message": {"refusal": choice["finish_reason"]}}  # Gemini sends no message.
     return choice if isinstance(choice, dict) and isinstance(choice.get("message"), dict) else {}
+
+
+def _refusal(choice: dict[str, Any]) -> str | None:
+    words = choice.get("message", {}).get("refusal")
+    return f"refusal: {words}" if words else None
 
 
 def _text_and_thinking(message: dict[str, Any]) -> tuple[str | None, str | None]:

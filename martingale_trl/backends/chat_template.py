@@ -15,7 +15,7 @@ REPLY: Message = {"role": "assistant", "content": "First rain"}
 CONVERSATION = [ASKED, REPLY, {"role": "user", "content": "And then"}]
 
 THINKING_MARKS = {text for marks in KNOWN_MARKS for text in (marks.open, marks.close)}
-_BRACKETED = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]")
+BRACKETED = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]")
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
@@ -39,7 +39,7 @@ class TemplateFacts:
             lead_in = lead_in.partition(mark)[0]
         return cls(
             lead_in=lead_in,
-            marks=frozenset(_BRACKETED.findall(whole + with_system)),
+            marks=frozenset(BRACKETED.findall(whole + with_system)),
             drops_system=ASKED["content"] in with_system and SYSTEM["content"] not in with_system,
         )
 
@@ -54,7 +54,7 @@ class TemplateFacts:
         """The words of this text that a server may read as special tokens."""
         return [
             word
-            for word in _BRACKETED.findall(text)
+            for word in BRACKETED.findall(text)
             if word in self.marks or word in THINKING_MARKS or _BARRED.fullmatch(word)
         ]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from martingale_trl.backends.backend import Answer, Request, SamplingSettings
+from martingale_trl.backends.backend import SLOT_DIGITS, Answer, Request, SamplingSettings
 from martingale_trl.backends.chat_template import (
     ASKED,
     CONVERSATION,
@@ -28,8 +28,6 @@ from martingale_trl.hub_errors import loading
 _TAIL_TOKENS = 16
 # Put inside a special token's spelling in users' text. The two sides are then tokenised apart, as plain text.
 _CUT = "\ufdd0\ufdd1"
-# The first digits of a belief, after which its next digits are read.
-_SLOT_DIGITS = 3
 
 
 class ChatTokenizer:
@@ -97,7 +95,7 @@ class ChatTokenizer:
 
     def reply_limit(self, request: Request, prompt_ids: list[int], context: float) -> float:
         """The most tokens that fit between the prompt and what will be written after the reply."""
-        closing = len(self.encode_part(request.closing)) + _SLOT_DIGITS if request.closing else 0
+        closing = len(self.encode_part(request.closing)) + SLOT_DIGITS if request.closing else 0
         return context - len(prompt_ids) - closing
 
     def turn_opening(self, messages: list[Message]) -> str:
@@ -248,6 +246,21 @@ class ChatTokenizer:
             logprobs=None if logprobs is None else logprobs[: len(ids)],
             prompt_tokens=len(prompt_ids),
             completion_tokens=len(ids),
+        )
+
+    def next_tokens_answer(
+        self, request: Request, prompt_ids: list[int], logprobs: dict[int, float]
+    ) -> Answer:
+        """`logprobs` are by token: those of the wanted tokens and perhaps others, or of the likeliest."""
+        if request.wanted:
+            texts = self.tokens_matching(request.wanted)
+        else:
+            texts = {token: self.decode([token]) for token in logprobs}
+        return Answer(
+            next_tokens=[(text, logprobs[token]) for token, text in texts.items()],
+            next_token_ids=list(texts) if request.wanted else None,
+            prompt_tokens=len(prompt_ids),
+            completion_tokens=1,
         )
 
     def _ends_at_answer(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> bool:

@@ -1,10 +1,11 @@
 """Requests to one OpenAI-compatible server, and what each kind of failure means for a run."""
 
 import json
+import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -14,12 +15,17 @@ from tenacity import (
     RetryCallState,
     Retrying,
     retry_if_exception,
+    retry_if_exception_type,
     stop_after_attempt,
+    stop_after_delay,
     wait_exponential,
+    wait_fixed,
     wait_random,
 )
 
 from martingale_trl.errors import MartingaleError
+
+logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,11 +33,16 @@ Result = TypeVar("Result")
 _RETRY_STATUSES = {408, 409, 429}
 _LONGEST_WAIT_S = 120.0
 _LONGEST_CONNECT_S = 10.0
+_POLL_S = 2.0
+_FAILURES_TO_STOP = 8
+_NAMES_A_KEY = re.compile(r"key|secret|password|auth|credential|(?<!eos_)(?<!bos_)token\Z", re.IGNORECASE)
+_SHORTEST_KEY = 8
 # The first wait, which then doubles. Limits are often by the minute, and six retries must outlast a few.
 _FIRST_WAIT_S, _FIRST_WAIT_AT_LIMIT_S = 0.5, 4.0
 _NO_QUOTA = re.compile(r"insufficient_quota")
 _TOO_LONG = re.compile(
     r"context.(length|size|window)|maximum model length|too many tokens"
+    r"|max_tokens must be at least 1"  # vLLM's words for a prompt that fills the context exactly
     r"|(prompt|input|string).{0,20}too long",
     re.IGNORECASE,
 )
@@ -63,12 +74,27 @@ class Rejected(MartingaleError):
 
 
 class HttpClient:
-    def __init__(self, base_url: str, api_key_env: str | None, timeout: float, max_retries: int) -> None:
+    """At most `limit` requests are in flight, from all threads. `extra_body` may hold keys to hide."""
+
+    def __init__(
+        self,
+        base_url: str,
+        api_key_env: str | None,
+        timeout: float,
+        max_retries: int,
+        limit: int = 1,
+        extra_body: dict[str, Any] | None = None,
+    ) -> None:
         self.base_url = _checked_url(base_url)
         if timeout <= 0 or max_retries < 0:
             raise MartingaleError("give a timeout above 0, and max_retries of 0 or more")
         is_openai = urlsplit(base_url).hostname == "api.openai.com"
         self._key = _read_key(api_key_env or ("OPENAI_API_KEY" if is_openai else None))
+        texts = sorted(_texts_in({"key": self._key, "": extra_body}), key=lambda text: -len(text[1]))
+        self._keys = [text for name, text in texts if _NAMES_A_KEY.search(name)]
+        self._may_be_keys = [text for _, text in texts if text in self._keys or len(text) >= _SHORTEST_KEY]
+        self._in_flight = threading.Semaphore(limit)
+        self._failures_in_a_row, self._lock = 0, threading.Lock()
         self.root_url = self.base_url.removesuffix("/v1")
         self._max_retries = max_retries
         self._client = openai.OpenAI(
@@ -99,6 +125,10 @@ class HttpClient:
             if stop.wait(seconds):
                 raise RowFailure("no answer: the job has stopped", retryable=True)
 
+        def attempt() -> Any:
+            with self._in_flight:
+                return self._once(path, body, plain)
+
         # The GET is a job's first request, and a mistyped address should not take long to show.
         retries = min(self._max_retries, 3) if body is None else self._max_retries
         return Retrying(
@@ -107,7 +137,37 @@ class HttpClient:
             wait=_delay,
             sleep=pause,
             reraise=True,
-        )(self._once, path, body, plain)
+        )(attempt)
+
+    def wait_until_listening(self, seconds: float) -> None:
+        """A server listens only once its model is loaded."""
+        try:
+            Retrying(
+                retry=retry_if_exception_type(RowFailure),
+                stop=stop_after_delay(seconds),
+                wait=wait_fixed(min(_POLL_S, _LONGEST_WAIT_S)),
+                before_sleep=lambda state: self._say_waiting(seconds) if state.attempt_number == 1 else None,
+                reraise=True,
+            )(self._once, "/models", None, plain=True)
+        except RowFailure as failure:
+            raise MartingaleError(
+                f"{self.base_url} did not answer within {seconds:g} seconds ({failure}). Check that the "
+                "server runs there, and see its log."
+            ) from None
+
+    def count_outcome(self, lasting_failure: str | None) -> None:
+        """Of a request after all its retries. Many failures in a row mean that the server is down."""
+        with self._lock:
+            self._failures_in_a_row = self._failures_in_a_row + 1 if lasting_failure else 0
+            if self._failures_in_a_row >= _FAILURES_TO_STOP:
+                self._failures_in_a_row = 0
+                raise MartingaleError(
+                    f"{self.base_url}: {_FAILURES_TO_STOP} requests in a row failed ({lasting_failure}). "
+                    "Check the server, then run again: finished calls are kept."
+                )
+
+    def _say_waiting(self, seconds: float) -> None:
+        logger.info(f"Waiting up to {seconds:g} seconds for {self.base_url} to start.")
 
     def _once(self, path: str, body: dict[str, Any] | None, plain: bool) -> Any:
         options: Any = {"headers": self._headers}
@@ -128,7 +188,8 @@ class HttpClient:
         if plain:
             return text
         try:
-            reply = json.loads(text)
+            # A short key could be an ordinary word of a reply.
+            reply = json.loads(_hidden(text, [key for key in self._keys if len(key) >= _SHORTEST_KEY]))
         except ValueError:
             reply = None
         if body is None and isinstance(reply, list):  # Together's models
@@ -166,8 +227,28 @@ class HttpClient:
         return Rejected(f"{self.base_url} answered HTTP {status}: {detail}. {advice}", status, detail)
 
     def _safe(self, text: str) -> str:
-        """Short, and without the key, which some servers echo."""
-        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:400]
+        """Short, and without keys: some servers echo the request."""
+        return " ".join(_hidden(text, self._may_be_keys).split())[:400]
+
+
+def _texts_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Each word in a JSON value, with the names that lead to it."""
+    if isinstance(value, dict):
+        for inner_name, item in value.items():
+            yield from _texts_in(item, f"{name}.{inner_name}")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts_in(item, name)
+    elif isinstance(value, str):
+        yield from ((name, word) for word in value.split())
+
+
+def _hidden(text: str, keys: Sequence[str]) -> str:
+    for key in keys:
+        escaped = json.dumps(key)[1:-1]
+        for spelling in (key, escaped, escaped.replace("/", "\\/")):
+            text = text.replace(spelling, "[key]")
+    return text
 
 
 def _error_in(reply: dict[str, Any]) -> Any:
@@ -217,7 +298,7 @@ def _read_key(variable: str | None) -> str | None:
 
 def as_they_finish(
     call: Callable[[Item, threading.Event], Result], items: Sequence[Item], limit: int
-) -> Iterator[tuple[int, Result]]:
+) -> Generator[tuple[int, Result], None, None]:
     """Yield `(index, call(item, stop))`, with at most `limit` calls under way or not yet taken.
 
     After an error no call starts, but those under way are paid for: they are yielded, and then it is raised.

@@ -1,19 +1,21 @@
 """Sampling from any OpenAI-compatible server: vLLM, SGLang, llama.cpp, Ollama or a hosted service."""
 
-import json
+import copy
 import logging
 import re
+import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import cache, lru_cache
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
+from martingale_trl.backends.adapters import refuse_if_ignored
 from martingale_trl.backends.backend import (
-    LONG_NEXT_TOKEN_COUNT,
     NEXT_TOKEN_COUNT,
+    SLOT_DIGITS,
     Answer,
     JudgeSettings,
     Request,
@@ -21,26 +23,33 @@ from martingale_trl.backends.backend import (
     wanted_among_likeliest,
 )
 from martingale_trl.backends.chat_replies import (
+    NEGLIGIBLE_MASS,
     continuation_answer,
+    first_logprobs,
     from_ollama,
+    has_overwritten_token,
     hides_reasoning,
     next_tokens_answer,
     text_answer,
     token_ids_answer,
 )
-from martingale_trl.backends.http_client import HttpClient, Item, Rejected, RowFailure, as_they_finish
-from martingale_trl.backends.served_models import ServedModel, find_served_model
+from martingale_trl.backends.chat_template import BRACKETED, THINKING_MARKS
+from martingale_trl.backends.http_client import HttpClient, Rejected, RowFailure, as_they_finish
+from martingale_trl.backends.served_models import ServedModel, Server
 from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
 from martingale_trl.data.records import Message, Record
 from martingale_trl.errors import MartingaleError
 
 logger = logging.getLogger(__name__)
 
-# This many requests in a row that ran out of retries mean that the server is down.
-_FAILURES_TO_STOP = 8
-# With more probability than this outside a short list of tokens, the long one is asked for.
-_MOST_UNLISTED = 0.003
+ONE_TOKEN = SamplingSettings(temperature=1, top_p=1, max_new_tokens=1)
+# Room for every number of up to three digits, each of which is one token in some vocabularies.
+_LONG_NEXT_TOKEN_COUNT = 1200
 _REFUSES_SAMPLING = re.compile(r"(?=.*(temperature|top_p))(?=.*(support|deprecated|cannot both))")
+_SPECIAL_TOKEN = (
+    "special token in the text: the server would read {mark} in {text!r} as one. Take it out, or use the "
+    "vllm_server or transformers backend, which keep it as text"
+)
 _CHAT = "/chat/completions"
 CHECK_MESSAGES: list[Message] = [{"role": "user", "content": "Say OK."}]
 _OLLAMA_NEUTRAL = {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -60,53 +69,68 @@ _OURS = {
 }
 
 
+@dataclass
+class _Dialect:
+    """What a service takes, as its refusals have shown."""
+
+    limit_field: str = "max_tokens"
+    most_listed: int = _LONG_NEXT_TOKEN_COUNT
+    takes_seed: bool = True
+    takes_top_p_of_one: bool = True
+    takes_sampling: bool = True
+    is_ollama: bool = False
+
+
+@dataclass(eq=False, repr=False)
 class OpenAIBackend:
     """`batch_size` requests are under way at once. `adapter` is a folder that the server is asked to load.
 
     `extra_body` adds fields to every request; a field set to None is left out. `timeout` is in seconds.
     """
 
+    model: str
+    _: KW_ONLY
+    base_url: str
+    adapter: str | None = None
+    api_key_env: str | None = None
+    batch_size: int = 16
+    timeout: float = 600
+    max_retries: int = 6
+    extra_body: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
     keeping_prefixes = nullcontext  # A server keeps them by itself.
 
-    def __init__(
-        self,
-        model: str,
-        *,
-        base_url: str,
-        adapter: str | None = None,
-        api_key_env: str | None = None,
-        batch_size: int = 16,
-        timeout: float = 600,
-        max_retries: int = 6,
-        extra_body: dict[str, Any] | None = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
-    ) -> None:
-        if batch_size < 1:
-            raise MartingaleError(f"batch_size is {batch_size}: give 1 or more")
-        self._extra_body = dict(extra_body or {})
-        if chat_template_kwargs:
-            given = self._extra_body.get("chat_template_kwargs") or {}
-            self._extra_body["chat_template_kwargs"] = given | chat_template_kwargs
-        for name, value in self._extra_body.items():
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise MartingaleError(f"batch_size is {self.batch_size}: give 1 or more")
+        body = self._extra_body = dict(self.extra_body or {})
+        for name, value in body.items():
             if name in _OURS and (name, value) != ("seed", None):
                 raise MartingaleError(f"extra_body may not set {name}: the sampling settings decide it")
-        self._client = HttpClient(base_url, api_key_env, timeout, max_retries)
-        self._model, self._batch_size = model, batch_size
-        self.adapter = (
-            None if adapter is None else str(Path(adapter).resolve() if Path(adapter).exists() else adapter)
+        if self.chat_template_kwargs:
+            body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | self.chat_template_kwargs
+        self._client = HttpClient(
+            self.base_url, self.api_key_env, self.timeout, self.max_retries, self.batch_size, body
         )
-        self._limit_field = "max_tokens"
-        self._fixed_sampling = self._is_ollama = False
-        self._lists_long = self._takes_seed = True
+        self._server = Server(self._client, self.model, {k: body[k] for k in _TEMPLATE_FIELDS if k in body})
+        self.adapter = _as_the_server_sees(self.adapter)
+        self._dialect = _Dialect()
         self._warn_once = cache(logger.warning)
-        self._rendered = lru_cache(maxsize=4096)(self._render)
-        self.prefix_room: float = 16 * batch_size  # Enough to keep it busy, and few enough for its cache.
+        self.parallel_calls = self.batch_size
+        self.prefix_room: float = 16 * self.batch_size  # Enough to keep it busy, and few enough to cache.
+
+    def with_adapter(self, adapter: str | Path | None) -> Self:
+        """A backend with another adapter, or none, under the same limit. Old adapters are unloaded."""
+        sibling = copy.copy(self)
+        sibling.adapter = _as_the_server_sees(adapter)
+        return sibling
 
     def identity(self) -> dict[str, Any]:
         return {
             "backend": "openai",
             "base_url": self._client.base_url,
-            "model": self._model,
+            "model": self.model,
             "adapter": self.adapter and source_fingerprint(self.adapter),
             "extra_body": fingerprint(self._extra_body),  # It may hold a key.
         }
@@ -116,33 +140,33 @@ class OpenAIBackend:
 
         Its list of models shows little: some are public, some refuse a good key, and some lack aliases.
         """
+        self._server.forget()
         served = self._served()
         if not served.is_self_hosted:
-            try:
-                self._complete(
-                    served, Request(CHECK_MESSAGES), SamplingSettings(1, 1, 16), {}, threading.Event()
-                )
-            except RowFailure as failure:
-                if failure.retryable:
-                    raise self._unanswered(failure) from None
+            with self._needing_an_answer():
+                settings = replace(ONE_TOKEN, max_new_tokens=16)
+                self._complete(served, Request(CHECK_MESSAGES), settings, {}, threading.Event())
         return served
 
     def can_prefill(self) -> bool:
-        return self._served().engine is not None
+        return self._served().is_self_hosted
 
     def turn_opening(self, messages: list[Message]) -> str:
-        served = self._served()
-        try:
-            return "" if served.engine == "sglang" else self._rendered(served.engine, json.dumps(messages))
-        except RowFailure as failure:
-            if failure.retryable:
-                raise self._unanswered(failure) from None
-            return ""
+        if self._served().engine != "sglang":
+            with self._needing_an_answer():
+                return self._server.prompt(messages)
+        return ""
 
     def turn_lead_in(self) -> str:
+        with self._needing_an_answer():
+            return self._server.template().lead_in
         return ""
 
     def encode(self, text: str, users: Sequence[str] = ()) -> list[int] | None:
+        with self._needing_an_answer():
+            for part in users:
+                if marks := self._marks_in(part):
+                    raise MartingaleError(_SPECIAL_TOKEN.format(mark=marks[0], text=part[:80]))
         return None
 
     def generate(
@@ -150,46 +174,41 @@ class OpenAIBackend:
     ) -> Iterator[tuple[int, Answer]]:
         served = self._served()
 
-        def ask(request: Request, stop: threading.Event) -> Answer:
+        def ask(index: int, stop: threading.Event) -> Answer:
+            self._require_shown_as_written(request := requests[index])
             if request.prefill:
+                fitting = replace(settings, max_new_tokens=self._reply_limit(served, request, settings))
                 fields = {"stop": list(request.stop) or None}
-                return continuation_answer(self._complete(served, request, settings, fields, stop), request)
+                return continuation_answer(self._complete(served, request, fitting, fields, stop), request)
             reply = self._complete(served, request, settings, {}, stop)
             if hides_reasoning(reply) and not isinstance(settings, JudgeSettings):
                 self._warn_once(
-                    f"{self._model} hides its reasoning, so traces hold only its reply, and a prior in a "
+                    f"{self.model} hides its reasoning, so traces hold only its reply, and a prior in a "
                     "reply comes after some thought. Use the guided read-out, which asks for the prior apart."
                 )
             return text_answer(reply, settings.stop_at_answer)
 
-        yield from self._run(ask, requests)
+        yield from self._run(ask, range(len(requests)))
 
     def next_tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         served = self._served()
-        settings = SamplingSettings(temperature=1, top_p=1, max_new_tokens=1)
 
-        def listing(request: Request, count: int, stop: threading.Event) -> Answer:
-            fields: dict[str, Any] = {"logprobs": True, "top_logprobs": count}
-            if served.is_self_hosted and request.is_plain:
-                fields["chat_template_kwargs"] = {"enable_thinking": False}
-            answer = next_tokens_answer(self._complete(served, request, settings, fields, stop))
+        def wanted(request: Request, count: int, stop: threading.Event) -> Answer:
+            answer = self._likeliest(served, request, count, stop)
             if not (request.wanted and answer.next_tokens):
                 return answer
-            wanted = wanted_among_likeliest(answer.next_tokens, request)
-            return replace(answer, next_tokens=wanted.next_tokens, unlisted=wanted.unlisted)
+            found = wanted_among_likeliest(answer.next_tokens, request)
+            return replace(answer, next_tokens=found.next_tokens, unlisted=found.unlisted)
 
-        def ask(request: Request, stop: threading.Event) -> Answer:
-            answer = listing(request, NEXT_TOKEN_COUNT, stop)
-            if answer.unlisted and answer.unlisted[0] > _MOST_UNLISTED and self._lists_long:
-                try:
-                    return listing(request, LONG_NEXT_TOKEN_COUNT, stop)
-                except Rejected as rejection:
-                    if "logprob" not in rejection.detail.lower():
-                        raise
-                    self._lists_long = False  # The read-out judges whether the short list will do.
-            return answer
+        def ask(index: int, stop: threading.Event) -> Answer:
+            self._require_shown_as_written(request := requests[index])
+            answer = wanted(request, NEXT_TOKEN_COUNT, stop)
+            can_list_more = self._dialect.most_listed > NEXT_TOKEN_COUNT
+            if answer.unlisted and answer.unlisted[0] > NEGLIGIBLE_MASS and can_list_more:
+                return wanted(request, _LONG_NEXT_TOKEN_COUNT, stop)
+            return answer  # The read-out judges whether the list will do.
 
-        yield from self._run(ask, requests)
+        yield from self._run(ask, range(len(requests)))
 
     def sample_with_logprobs(self, records: Sequence[Record]) -> list[Record]:
         """A short sample for each prompt, whose token ids and log-probs show the server's weights."""
@@ -199,14 +218,14 @@ class OpenAIBackend:
         # At temperature 1 and top-p 1, it does not matter at which step the server takes its log-probs.
         settings, fields = SamplingSettings(1, 1, 64), {"logprobs": True, "return_token_ids": True}
 
-        def ask(request: Request, stop: threading.Event) -> Answer:
+        def ask(index: int, stop: threading.Event) -> Answer:
             try:
-                return token_ids_answer(self._complete(served, request, settings, fields, stop))
+                return token_ids_answer(self._complete(served, requests[index], settings, fields, stop))
             except Rejected as rejection:
                 return Answer(error=rejection.detail)
 
         requests = [Request(cast(list[Message], record.prompt), record.id) for record in records]
-        answers = dict(self._run(ask, requests))
+        answers = dict(self._run(ask, range(len(requests))))
         sampled = []
         for index, record in enumerate(records):
             if (answer := answers[index]).retryable:
@@ -220,33 +239,101 @@ class OpenAIBackend:
         return sampled
 
     def _served(self) -> ServedModel:
-        """Asked anew for each job, since a server that was restarted has lost the adapter."""
-        return find_served_model(self._client, self._model, self.adapter)
+        if self.adapter is None:
+            return self._server.base()
+        return self._server.adapted(self.adapter, self._require_adapter_applies)
+
+    def _require_adapter_applies(self, adapted: ServedModel) -> None:
+        base = self._server.base()
+        with self._needing_an_answer():
+            with_it, without = self._logprobs_to_compare(adapted), self._logprobs_to_compare(base)
+            refuse_if_ignored(str(self.adapter), with_it, without, self._client.base_url)
+
+    def _logprobs_to_compare(self, served: ServedModel) -> list[float]:
+        # The salt keeps the prompt out of the prefix cache, which would change the rounding.
+        fields = {"logprobs": True, "top_logprobs": 5, "cache_salt": secrets.token_hex(16)}
+        reply = self._complete(served, Request(CHECK_MESSAGES), ONE_TOKEN, fields, threading.Event())
+        return first_logprobs(reply)
+
+    def _marks_in(self, text: str) -> list[str]:
+        return self._server.template().marks_in(text) if BRACKETED.search(text) else []
+
+    def _require_shown_as_written(self, request: Request) -> None:
+        """The server tokenises the messages, so we can only refuse those that it would change."""
+        for message in request.messages:
+            if message["role"] == "system":
+                self._server.template().require_system_is_shown([message], self.model)
+            # A trace that a judge reads has thinking marks, which open no turn.
+            text = str(message["content"])
+            if marks := [mark for mark in self._marks_in(text) if mark not in THINKING_MARKS]:
+                start = max(text.index(marks[0]) - 30, 0)
+                raise RowFailure(_SPECIAL_TOKEN.format(mark=marks[0], text=text[start : start + 80]))
+
+    def _reply_limit(self, served: ServedModel, request: Request, settings: SamplingSettings) -> int:
+        """So that the turn and its closing text fit the context."""
+        if served.context is None or served.engine == "sglang":
+            return settings.token_limit
+        written = self._server.prompt(request.messages) + request.prefill + request.closing
+        room = served.context - (SLOT_DIGITS + 1 if request.closing else 0)
+        if len(written.encode()) + settings.token_limit < room:  # A token has at least one byte.
+            return settings.token_limit
+        if (tokens := self._server.count_tokens(written)) >= room:
+            raise RowFailure(f"context too long: {tokens} tokens, and the model takes {served.context}")
+        return min(settings.token_limit, room - tokens)
+
+    def _likeliest(self, served: ServedModel, request: Request, count: int, stop: threading.Event) -> Answer:
+        """Up to `count` tokens: fewer if the service takes fewer, or if a longer list overwrites its own."""
+        count = min(count, self._dialect.most_listed)
+        fields: dict[str, Any] = {"logprobs": True, "top_logprobs": count}
+        if served.is_self_hosted and request.is_plain:
+            fields["chat_template_kwargs"] = {"enable_thinking": False}
+        try:
+            reply = self._complete(served, request, ONE_TOKEN, fields, stop)
+        except Rejected as rejection:
+            if "logprob" not in rejection.detail.lower() or count <= 2:
+                raise
+            named = [n for n in map(int, re.findall(r"\d+", rejection.detail)) if n != rejection.status]
+            halved = NEXT_TOKEN_COUNT if count > NEXT_TOKEN_COUNT else count // 2
+            most = max((n for n in named if 2 <= n < count), default=halved)
+            self._dialect.most_listed = min(most, self._dialect.most_listed)
+            return self._likeliest(served, request, count, stop)
+        answer = next_tokens_answer(reply)
+        if answer.next_tokens and has_overwritten_token(reply, count):
+            return self._likeliest(served, request, count // 2, stop)
+        return answer
+
+    @contextmanager
+    def _needing_an_answer(self) -> Iterator[None]:
+        """For a request outside any row. An outage stops the job, and a fault of this request is skipped."""
+        try:
+            yield
+        except RowFailure as failure:
+            if failure.retryable:
+                raise self._unanswered(failure) from None
 
     def _unanswered(self, cause: object) -> MartingaleError:
         return MartingaleError(f"{self._client.base_url}: {cause}. Check the server.")
 
     def _run(
-        self, ask: Callable[[Item, threading.Event], Answer], items: Sequence[Item]
+        self, ask: Callable[[int, threading.Event], Answer], indices: Sequence[int]
     ) -> Iterator[tuple[int, Answer]]:
-        failures_in_a_row, lock = 0, threading.Lock()
+        return self._run_batches(lambda batch, stop: [ask(batch[0], stop)], [[index] for index in indices])
 
-        def answer(item: Item, stop: threading.Event) -> Answer:
-            nonlocal failures_in_a_row
+    def _run_batches(
+        self, ask: Callable[[list[int], threading.Event], list[Answer]], batches: Sequence[list[int]]
+    ) -> Iterator[tuple[int, Answer]]:
+        def answer(batch: list[int], stop: threading.Event) -> list[Answer]:
             try:
-                result = ask(item, stop)
+                answers = ask(batch, stop)
             except RowFailure as failure:
-                result = Answer(error=str(failure), retryable=failure.retryable)
-            with lock:
-                failures_in_a_row = failures_in_a_row + 1 if result.retryable else 0
-                if failures_in_a_row >= _FAILURES_TO_STOP:
-                    raise MartingaleError(
-                        f"{self._client.base_url}: {_FAILURES_TO_STOP} requests in a row failed "
-                        f"({result.error}). Check the server, then run again: finished calls are kept."
-                    )
-            return result
+                answers = [Answer(error=str(failure), retryable=failure.retryable)] * len(batch)
+            if not stop.is_set():
+                self._client.count_outcome(answers[0].error if answers[0].retryable else None)
+            return answers
 
-        return as_they_finish(answer, items, self._batch_size)
+        with closing(as_they_finish(answer, batches, self.batch_size)) as arriving:
+            for place, answers in arriving:
+                yield from zip(batches[place], answers, strict=True)
 
     def _complete(
         self,
@@ -256,47 +343,62 @@ class OpenAIBackend:
         fields: dict[str, Any],
         stop: threading.Event,
     ) -> dict[str, Any]:
-        """One chat completion, in the dialect that this server takes."""
-        seed = request.seed(settings) if self._takes_seed else None
-        body: dict[str, Any] = {"model": served.name, "messages": request.messages, "seed": seed}
-        body |= served.neutral_sampling | fields | {self._limit_field: settings.token_limit}
-        if not (self._fixed_sampling and _may_leave_out(settings)):
-            # Top-p does nothing to a greedy draw, and some services refuse the two together.
-            body |= {
-                "temperature": settings.temperature,
-                "top_p": settings.top_p if settings.temperature else None,
-            }
-        body = {name: value for name, value in (body | self._extra_body).items() if value is not None}
-        if self._is_ollama:
-            return self._ask_ollama(body, stop)
-        try:
-            path, sent = self._route(served, request, body)
-            reply = self._client.request(path, sent, stop)
+        """One completion, asked again while each refusal teaches something about this server."""
+        has_reloaded = False
+        while True:
+            body = self._body(served, request, settings, fields)
+            if self._dialect.is_ollama:
+                return self._ask_ollama(body, stop)
+            try:
+                reply = self._client.request(*self._route(served, request, body), stop)
+            except Rejected as rejection:
+                has_lost_adapter = self.adapter and served.name.rpartition(":")[2] in rejection.detail
+                if has_lost_adapter and served.name != self.model and not has_reloaded:
+                    self._server.reload_adapter(served, str(self.adapter))
+                    has_reloaded = True
+                else:
+                    self._learn_from(rejection, body, settings)
+                continue
             if reply.get("system_fingerprint") != "fp_ollama":
                 return reply
-            self._is_ollama = True
-        except Rejected as rejection:
-            detail = rejection.detail.lower() if rejection.status in (400, 422) else ""
-            refuses_sampling = _REFUSES_SAMPLING.match(detail)
-            if "max_tokens" in body and "max_completion_tokens" in detail and "support" in detail:
-                self._limit_field = "max_completion_tokens"
-            elif refuses_sampling and "temperature" in body and _may_leave_out(settings):
-                if settings.temperature == 0:
-                    self._warn_once(
-                        f"{self._model} takes no temperature, so its readings are not deterministic"
-                    )
-                self._fixed_sampling = True
-            elif "seed" in body and re.search(r"\bseed\b", detail) and not refuses_sampling:
-                self._warn_once(f"{self._model} takes no seed, so its samples cannot be drawn again")
-                self._takes_seed = False
-            elif refuses_sampling:
-                raise MartingaleError(
-                    f"{self._model} refuses the sampling settings: {rejection.detail}. "
-                    "Set temperature and top_p to 1."
-                ) from None
-            else:
-                raise
-        return self._complete(served, request, settings, fields, stop)
+            self._dialect.is_ollama = True
+
+    def _body(
+        self, served: ServedModel, request: Request, settings: SamplingSettings, fields: dict[str, Any]
+    ) -> dict[str, Any]:
+        dialect = self._dialect
+        seed = request.seed(settings) if dialect.takes_seed else None
+        body: dict[str, Any] = {"model": served.name, "messages": request.messages, "seed": seed}
+        body |= served.neutral_sampling | fields | {dialect.limit_field: settings.token_limit}
+        if dialect.takes_sampling or not _may_leave_out(settings):
+            body["temperature"] = settings.temperature
+            # Top-p does nothing to a greedy draw, and some services refuse the two together.
+            if settings.temperature and (settings.top_p < 1 or dialect.takes_top_p_of_one):
+                body["top_p"] = settings.top_p
+        return {name: value for name, value in (body | self._extra_body).items() if value is not None}
+
+    def _learn_from(self, rejection: Rejected, body: dict[str, Any], settings: SamplingSettings) -> None:
+        """Change the dialect so that the next body may be taken, or raise."""
+        detail = rejection.detail.lower() if rejection.status in (400, 422) else ""
+        refuses_sampling = _REFUSES_SAMPLING.match(detail)
+        if "max_tokens" in body and "max_completion_tokens" in detail and "support" in detail:
+            self._dialect.limit_field = "max_completion_tokens"
+        elif body.get("top_p") == 1 and "top_p" in detail:
+            self._dialect.takes_top_p_of_one = False
+        elif refuses_sampling and "temperature" in body and _may_leave_out(settings):
+            if settings.temperature == 0:
+                self._warn_once(f"{self.model} takes no temperature, so its readings are not deterministic")
+            self._dialect.takes_sampling = False
+        elif "seed" in body and re.search(r"\bseed\b", detail) and not refuses_sampling:
+            self._warn_once(f"{self.model} takes no seed, so its samples cannot be drawn again")
+            self._dialect.takes_seed = False
+        elif refuses_sampling:
+            raise MartingaleError(
+                f"{self.model} refuses the sampling settings: {rejection.detail}. "
+                "Set temperature and top_p to 1."
+            ) from None
+        else:
+            raise rejection
 
     def _ask_ollama(self, body: dict[str, Any], stop: threading.Event) -> dict[str, Any]:
         """Through its own API. Its OpenAI one adds a top-k and a penalty, and cuts prompts in silence."""
@@ -304,6 +406,8 @@ class OpenAIBackend:
         options |= {name: body[name] for name in ("temperature", "top_p", "seed") if name in body}
         sent = {"stream": False, "truncate": False, "shift": False} | body
         sent["options"] = options | body.get("options", {})
+        if "enable_thinking" in (template := body.get("chat_template_kwargs") or {}):
+            sent["think"] = template["enable_thinking"]
         if effort := body.get("reasoning_effort"):
             sent["think"] = effort != "none" and effort
         try:
@@ -322,9 +426,7 @@ class OpenAIBackend:
             raw = {"continue_final_message": True, "separate_reasoning": False, "skip_special_tokens": False}
             return _CHAT, body | raw | {"messages": [*request.messages, turn]}
         if "prompt" not in body:  # As a chat message, a turn that opens the thinking would be rewritten.
-            body = body | {
-                "prompt": self._rendered(served.engine, json.dumps(request.messages)) + request.prefill
-            }
+            body = body | {"prompt": self._server.prompt(request.messages) + request.prefill}
         kept = {name: value for name, value in body.items() if name not in _CHAT_FIELDS}
         if "top_logprobs" in body:
             kept["logprobs"] = body["top_logprobs"]
@@ -333,16 +435,12 @@ class OpenAIBackend:
             kept["spaces_between_special_tokens"] = False
         return "/completions", kept
 
-    def _render(self, engine: str | None, messages: str) -> str:
-        """The prompt that the server's own chat template makes of these messages, which are JSON."""
-        root, never = self._client.root_url, threading.Event()
-        body = {"model": self._model, "messages": json.loads(messages), "add_generation_prompt": True}
-        body |= {name: value for name, value in self._extra_body.items() if name in _TEMPLATE_FIELDS}
-        if engine == "llamacpp":
-            return self._client.request(f"{root}/apply-template", body, never)["prompt"]
-        tokens = self._client.request(f"{root}/tokenize", body, never)["tokens"]
-        body = {"model": self._model, "tokens": tokens}
-        return self._client.request(f"{root}/detokenize", body, never)["prompt"]
+
+def _as_the_server_sees(adapter: str | Path | None) -> str | None:
+    """A path that does not exist here may exist there."""
+    if adapter is None:
+        return None
+    return str(Path(adapter).resolve() if Path(adapter).exists() else adapter)
 
 
 def _may_leave_out(settings: SamplingSettings) -> bool:

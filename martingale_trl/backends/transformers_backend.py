@@ -106,29 +106,24 @@ class TransformersBackend(TokenizingBackend):
     def next_tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         prompts = self._chat.prompts(requests, at_next_token=True)
         yield from self._remove_too_long(requests, prompts, self._context())
-        for index, logits in self._run(partial(next_logits, prompts=prompts)):
+        for index, logits in self._run(partial(next_logits, prompts=prompts), is_exact=True):
             request = requests[index]
             logprobs = (logits.float() / request.temperature).log_softmax(-1)
-            if request.wanted is None:
-                texts = {i: self._chat.decode([i]) for i in logprobs.topk(NEXT_TOKEN_COUNT).indices.tolist()}
+            if request.wanted:
+                ids = list(self._chat.tokens_matching(request.wanted))
             else:
-                texts = self._chat.tokens_matching(request.wanted)
-            answer = Answer(
-                next_tokens=list(zip(texts.values(), logprobs[list(texts)].tolist(), strict=True)),
-                next_token_ids=list(texts) if request.wanted else None,
-                prompt_tokens=len(prompts[index]),
-                completion_tokens=1,
-            )
-            yield index, answer
+                ids = logprobs.topk(NEXT_TOKEN_COUNT).indices.tolist()
+            by_token = dict(zip(ids, logprobs[ids].tolist(), strict=True))
+            yield index, self._chat.next_tokens_answer(request, prompts[index], by_token)
 
-    def _run(self, work: Callable[..., Iterator[list[Any]]]) -> Iterator[Any]:
+    def _run(self, work: Callable[..., Iterator[list[Any]]], is_exact: bool = False) -> Iterator[Any]:
         adapter_name = self.adapter and self._weights.load_adapter(self.adapter)
         if self._is_keeping and self._kept is None:
             self._kept = new_cache(self._weights.model, self.prefix_room)
         steps = work(self._kept or new_cache(self._weights.model, self._batch_size))
         while True:
             # Left at each yield: the caller may use the model, or another adapter, between answers.
-            with self._weights.running(adapter_name):
+            with self._weights.running(adapter_name, is_exact):
                 finished = next(steps, None)
             if finished is None:
                 return

@@ -4,29 +4,27 @@ import copy
 import gc
 import inspect
 import logging
-import math
 import os
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import Any
 
 from martingale_trl.backends.adapters import (
+    StoredModel,
     adapter_version,
     read_adapter_config,
-    refuse_adapter_as_model,
+    refuse_if_ignored,
     refuse_what_vllm_ignores,
 )
 from martingale_trl.backends.backend import (
     LOCAL_MODELS,
-    LONG_NEXT_TOKEN_COUNT,
     NEXT_TOKEN_COUNT,
     Answer,
     Request,
     SamplingSettings,
-    wanted_among_likeliest,
 )
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend
 from martingale_trl.data.config_file import unknown_setting
@@ -38,6 +36,10 @@ from martingale_trl.hub_errors import loading
 logger = logging.getLogger(__name__)
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only values of max_lora_rank that vLLM takes
+
+LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this, with a warning each time.
+_MOST_IDS = 128  # whose log-probs one request may ask for
+_TURN_TOKENS = 1024  # A usual prompt with its reasoning
 
 # By default vLLM reports usage to its makers, looks for its own address outside, and logs to stdout.
 _ENVIRONMENT = {
@@ -67,7 +69,7 @@ class VLLMBackend(TokenizingBackend):
     `gpu_memory_utilization` is its share of each GPU. Alone, it takes all by default.
     """
 
-    keeping_prefixes, prefix_room = nullcontext, math.inf  # vLLM keeps them by itself.
+    keeping_prefixes = nullcontext  # vLLM keeps them by itself.
 
     def __init__(
         self,
@@ -81,7 +83,8 @@ class VLLMBackend(TokenizingBackend):
     ) -> None:
         require_extra("vllm", needed_by="the vllm backend")
         self._model, self._engine_args = os.fspath(model), engine_args or {}
-        refuse_adapter_as_model(self._model)
+        hub = self._engine_args.get("revision"), self._engine_args.get("hf_token")
+        self._stored = StoredModel(self._model, *hub)
         if "chat_template" in self._engine_args:
             raise MartingaleError(
                 "vLLM gets token ids, so a chat_template in engine_args would be ignored. Save the template "
@@ -94,7 +97,7 @@ class VLLMBackend(TokenizingBackend):
             )
         limit = {} if batch_size is None else {"max_num_seqs": batch_size}
         share = {} if gpu_memory_utilization is None else {"gpu_memory_utilization": gpu_memory_utilization}
-        self._engine = VLLMEngine(self._model, share | self._engine_args | limit)
+        self._engine = VLLMEngine(self._stored, share | self._engine_args | limit)
         self.adapter = self._checked(adapter)
         self._chat = ChatTokenizer(  # The one that vLLM will load.
             self._engine_args.get("tokenizer") or self._model,
@@ -110,13 +113,18 @@ class VLLMBackend(TokenizingBackend):
         sibling.adapter = self._checked(adapter)
         return sibling
 
+    @property
+    def prefix_room(self) -> float:
+        """So that a turn's slots are read before later turns push it out of the cache."""
+        return self._engine.cached_turns
+
     def check(self) -> None:
         self._engine.check_args()
 
     def identity(self) -> dict[str, Any]:
         return {
             "backend": "vllm",
-            "model": source_fingerprint(self._model),
+            "model": self._stored.fingerprint,
             "adapter": self.adapter and source_fingerprint(self.adapter),
             **self._chat.identity(),
             **{k: v for k, v in self._engine_args.items() if k not in CAPACITY_ARGS and k != "hf_token"},
@@ -157,19 +165,20 @@ class VLLMBackend(TokenizingBackend):
     def next_tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         prompts = self._chat.prompts(requests, at_next_token=True)
         yield from self._remove_too_long(requests, prompts, self._engine.context)
+        groups = {index: id_groups(self._chat, requests[index]) for index in prompts}
+        asked = [(index, ids) for index in prompts for ids in groups[index]]
         jobs = {}
-        for index, ids in prompts.items():
-            most = self._engine.most_logprobs if requests[index].wanted else NEXT_TOKEN_COUNT
-            jobs[index] = ids, {"temperature": 0, "max_tokens": 1, "logprobs": most}
-        for index, output, _ in self._engine.run(jobs, self.adapter):
-            request, listed = requests[index], output.logprobs[0]
-            if request.wanted:
-                texts = self._chat.tokens_matching(request.wanted)
-                likeliest = [(texts.get(token, ""), entry.logprob) for token, entry in listed.items()]
-                answer = wanted_among_likeliest(likeliest, request, list(listed))
-            else:
-                answer = Answer(next_tokens=[(self._chat.decode([t]), e.logprob) for t, e in listed.items()])
-            yield index, replace(answer, prompt_tokens=len(prompts[index]), completion_tokens=1)
+        for job, (index, ids) in enumerate(asked):
+            temperature = max(requests[index].temperature, LOWEST_TEMPERATURE)
+            which = {"logprobs": NEXT_TOKEN_COUNT} if ids is None else {"logprob_token_ids": ids}
+            jobs[job] = prompts[index], {"temperature": temperature, "max_tokens": 1, **which}
+        listed: dict[int, list[dict[int, float]]] = {index: [] for index in prompts}
+        for job, output, _ in self._engine.run(jobs, self.adapter):
+            index, ids = asked[job]
+            listed[index].append(_first_logprobs(output, ids))
+            if len(listed[index]) == len(groups[index]):
+                logprobs = dict(ChainMap(*listed.pop(index)))
+                yield index, self._chat.next_tokens_answer(requests[index], prompts[index], logprobs)
 
     def _checked(self, adapter: str | os.PathLike[str] | None) -> str | None:
         if adapter is None:
@@ -182,10 +191,10 @@ class VLLMBackend(TokenizingBackend):
 class VLLMEngine:
     """It starts on first use, and backends with different adapters share it."""
 
-    def __init__(self, model: str, engine_args: dict[str, Any]) -> None:
+    def __init__(self, stored: StoredModel, engine_args: dict[str, Any]) -> None:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        self._model, self._engine_args = model, dict(engine_args)
+        self._stored, self._engine_args = stored, dict(engine_args)
         self._loras: dict[str, Any] = {}
         self._request_numbers = count()
         LOCAL_MODELS.add(self)
@@ -216,26 +225,33 @@ class VLLMEngine:
 
     @cached_property
     def llm(self) -> Any:
-        ours = {"enable_lora": "max_lora_rank" in self._engine_args, "logprobs_mode": "processed_logprobs"}
-        try:
-            from vllm import LLM
+        ours: dict[str, Any] = {"logprobs_mode": "processed_logprobs"}
+        ours["enable_lora"] = "max_lora_rank" in self._engine_args
+        defaults = self._default_share() | {"revision": self._stored.commit}
+        # bfloat16 rounds a logit of 20 to an eighth, which moves a belief.
+        if isinstance(overrides := self._engine_args.get("hf_overrides", {}), dict):
+            ours["hf_overrides"] = {"head_dtype": "float32"} | overrides
+        with self._stored.unchanged():
+            try:
+                from vllm import LLM
 
-            defaults = {"max_logprobs": LONG_NEXT_TOKEN_COUNT, **self._default_share()}
-            return LLM(self._model, **defaults | self._engine_args | ours)
-        except Exception as error:  # Its errors share no base class.
-            raise MartingaleError(
-                f"vLLM did not start {self._model}: {error}. See its log above, and change engine_args."
-            ) from error
+                return LLM(self._stored.source, **defaults | self._engine_args | ours)
+            except Exception as error:  # Its errors share no base class.
+                raise MartingaleError(
+                    f"vLLM did not start {self._stored.source}: {error}. See its log above, and change "
+                    "engine_args."
+                ) from error
 
     @property
     def context(self) -> int:
         return self.llm.llm_engine.model_config.max_model_len
 
     @property
-    def most_logprobs(self) -> int:
-        config = self.llm.llm_engine.model_config
-        allowed = config.max_logprobs if config.max_logprobs >= 0 else LONG_NEXT_TOKEN_COUNT
-        return min(allowed, LONG_NEXT_TOKEN_COUNT, config.get_vocab_size())
+    def cached_turns(self) -> int:
+        if "llm" not in vars(self):  # A job whose calls are all on disk starts no engine.
+            return 256
+        cache = self.llm.llm_engine.vllm_config.cache_config
+        return max((cache.num_gpu_blocks or 0) * cache.block_size // _TURN_TOKENS, 32)
 
     def run(
         self,
@@ -247,13 +263,20 @@ class VLLMEngine:
 
         `LLM.generate` would hold every answer back until the last.
         """
+        return self._run(jobs, self._lora(adapter) if adapter and jobs else None, early_end)
+
+    def _run(
+        self,
+        jobs: dict[int, tuple[list[int], dict[str, Any]]],
+        lora: Any,
+        early_end: Callable[[int, list[int], int], int | None] = lambda *_: None,
+    ) -> Iterator[tuple[int, Any, int | None]]:
         from vllm import SamplingParams
         from vllm.exceptions import VLLMError
 
         engine = self.llm.llm_engine
         if engine.has_unfinished_requests():
             raise MartingaleError("this vLLM engine is busy: take all answers of one call before the next")
-        lora = adapter and self._lora(adapter)
         index_of: dict[str, int] = {}
         checked = dict.fromkeys(jobs, 0)
         try:
@@ -301,9 +324,34 @@ class VLLMEngine:
         version = adapter_version(adapter)
         if version not in self._loras:
             self.make_room_for(adapter)
-            number = len(self._loras) + 1
-            self._loras[version] = LoRARequest(f"adapter-{number}", number, os.path.abspath(adapter))
+            number = next(self._request_numbers) + 1
+            lora = LoRARequest(f"adapter-{number}", number, os.path.abspath(adapter))
+            refuse_if_ignored(
+                adapter, self._logprobs_to_compare(lora), self._logprobs_to_compare(None), "vLLM"
+            )
+            self._loras[version] = lora
         return self._loras[version]
+
+    def _logprobs_to_compare(self, lora: Any) -> list[float]:
+        # A prompt shorter than a block stays out of the prefix cache, which would change the rounding.
+        job = list(range(100, 108)), {"temperature": 0, "max_tokens": 1, "logprobs": NEXT_TOKEN_COUNT}
+        [(_, output, _)] = self._run({0: job}, lora)
+        return list(_first_logprobs(output).values())
+
+
+def id_groups(chat: ChatTokenizer, request: Request) -> list[list[int]] | list[None]:
+    """The `logprob_token_ids` of each request that it takes. None asks for the likeliest tokens."""
+    if not request.wanted:
+        return [None]
+    ids = list(chat.tokens_matching(request.wanted))
+    return [ids[start : start + _MOST_IDS] for start in range(0, len(ids), _MOST_IDS)] or [None]
+
+
+def _first_logprobs(output: Any, ids: list[int] | None = None) -> dict[int, float]:
+    """Of these tokens or the likeliest, without the sampled one that vLLM adds."""
+    listed = output.logprobs[0]
+    kept = ids or sorted(listed, key=lambda token: -listed[token].logprob)[:NEXT_TOKEN_COUNT]
+    return {token: listed[token].logprob for token in kept}
 
 
 def attention_heads(model: str, **hub: Any) -> int | None:

@@ -1,43 +1,68 @@
 """A vLLM server that is spoken to in token ids, so that its records hold what a trainer needs."""
 
+import json
+import math
+import secrets
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from safetensors.numpy import save_file
+
+from martingale_trl.backends.adapters import share_with_server
 from martingale_trl.backends.backend import NEXT_TOKEN_COUNT, Answer, Request, SamplingSettings
-from martingale_trl.backends.chat_replies import next_tokens_answer
+from martingale_trl.backends.chat_replies import first_logprobs
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend
 from martingale_trl.backends.http_client import RowFailure
-from martingale_trl.backends.openai_backend import CHECK_MESSAGES, OpenAIBackend
+from martingale_trl.backends.openai_backend import CHECK_MESSAGES, ONE_TOKEN, OpenAIBackend
 from martingale_trl.backends.served_models import ServedModel
+from martingale_trl.backends.vllm_backend import LOWEST_TEMPERATURE, id_groups
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 
-_MOST_IDS = 256  # in one request
+_SLOTS_IN_A_REQUEST = 16
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class VllmServerBackend(TokenizingBackend, OpenAIBackend):
     """The chat template is applied here, by `tokenizer`: by default the one that `model` names."""
 
-    def __init__(
-        self,
-        model: str,
-        *,
-        base_url: str,
-        adapter: str | None = None,
-        api_key_env: str | None = None,
-        batch_size: int = 64,
-        timeout: float = 600,
-        tokenizer: Any = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
-    ) -> None:
-        given: dict[str, Any] = {"api_key_env": api_key_env, "batch_size": batch_size, "timeout": timeout}
-        super().__init__(model, base_url=base_url, adapter=adapter, **given)
-        self._chat = ChatTokenizer(model if tokenizer is None else tokenizer, chat_template_kwargs)
-        self._is_known_to_temper = False
+    batch_size: int = 64
+    tokenizer: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        template_kwargs = self._extra_body.pop("chat_template_kwargs", None)
+        self._chat = ChatTokenizer(self.model if self.tokenizer is None else self.tokenizer, template_kwargs)
+        self._known_to_temper = threading.Event()  # Shared with the backends of other adapters.
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"backend": "vllm_server", **self._chat.identity()}
+
+    def check_for_training(
+        self, *, temperature: float, lora_rank: int, folder: str | Path, wait: float = 240
+    ) -> ServedModel:
+        """Wait up to `wait` seconds for it to start, and test its flags with no weights of ours.
+
+        `folder` is where adapters will be saved for it.
+        """
+        self._client.wait_until_listening(wait)
+        served = self.check()
+        if temperature not in (0, 1):
+            self._require_tempered_logprobs(served)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix="_adapter-", dir=Path(folder).resolve()) as empty:
+            config = {"peft_type": "LORA", "r": lora_rank, "lora_alpha": 1, "target_modules": ["q_proj"]}
+            Path(empty, "adapter_config.json").write_text(json.dumps(config))
+            save_file({}, Path(empty, "adapter_model.safetensors"))
+            share_with_server(empty)
+            self._server.load_adapter(name := f"martingale-check-{secrets.token_hex(4)}", empty)
+            self._server.unload_adapter(name)
+        return served
 
     def generate(
         self, requests: Sequence[Request], settings: SamplingSettings
@@ -45,87 +70,92 @@ class VllmServerBackend(TokenizingBackend, OpenAIBackend):
         served = self._served()
         if requests and settings.temperature not in (0, 1):
             self._require_tempered_logprobs(served)
-        prompts = self._chat.prompts(requests)  # A tokenizer takes one thread at a time, so it stays in this.
+        prompts, context = self._chat.prompts(requests), served.context or math.inf
+        yield from self._remove_too_long(requests, prompts, context)
 
         def ask(index: int, stop: threading.Event) -> Answer:
-            request = requests[index]
-            fields: dict[str, Any] = {"prompt": prompts[index], "stop": list(request.stop) or None}
+            request, prompt = requests[index], prompts[index]
+            limit = min(settings.token_limit, self._chat.reply_limit(request, prompt, context))
+            fields: dict[str, Any] = {"prompt": prompt, "stop": list(request.stop) or None}
             fields |= {"top_logprobs": 0, "return_token_ids": True}
-            [choice] = self._complete(served, request, settings, fields, stop)["choices"]
+            fitting = replace(settings, max_new_tokens=int(limit))
+            [choice] = self._complete(served, request, fitting, fields, stop)["choices"]
             ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
             if (end := choice["finish_reason"]) not in ("stop", "length") or len(ids) != len(logprobs):
                 return Answer(error=f"broken answer: finish_reason is {end!r}", retryable=True)
-            return Answer(completion_ids=ids, logprobs=logprobs, finish_reason=end)
+            kept = self._chat.early_end(request, settings, prompt, ids)
+            logprobs = logprobs if settings.temperature > 0 and settings.top_p == 1 else None
+            return self._chat.answer(request, prompt, ids[:kept], logprobs, end if kept is None else "answer")
 
-        for index, answer in self._run(ask, range(len(requests))):
-            if (ids := answer.completion_ids) is not None:
-                kept = self._chat.early_end(requests[index], settings, prompts[index], ids)
-                logprobs = answer.logprobs if settings.temperature > 0 and settings.top_p == 1 else None
-                end = answer.finish_reason if kept is None else "answer"
-                answer = self._chat.answer(requests[index], prompts[index], ids[:kept], logprobs, end)
-            yield index, answer
+        yield from self._run(ask, list(prompts))
 
     def next_tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         served = self._served()
         if any(request.temperature != 1 for request in requests):
             self._require_tempered_logprobs(served)
         prompts = self._chat.prompts(requests, at_next_token=True)
-        wanted = {each.wanted: self._chat.tokens_matching(each.wanted) for each in requests if each.wanted}
+        yield from self._remove_too_long(requests, prompts, served.context or math.inf)
 
-        def ask(index: int, stop: threading.Event) -> Answer:
-            request = requests[index]
-            settings = SamplingSettings(request.temperature, 1, 1)
-            fields = {"prompt": prompts[index], "top_logprobs": NEXT_TOKEN_COUNT}
-            if not request.wanted:
-                return next_tokens_answer(self._complete(served, request, settings, fields, stop))
-            texts = wanted[request.wanted]
-            ids, listed = list(texts), dict[str, float]()
-            fields |= {"top_logprobs": 0, "return_tokens_as_token_ids": True}
-            for start in range(0, len(ids), _MOST_IDS):
-                fields["logprob_token_ids"] = ids[start : start + _MOST_IDS]
-                listed |= _first_logprobs(self._complete(served, request, settings, fields, stop))
-            return Answer(next_tokens=[(texts[i], listed[f"token_id:{i}"]) for i in ids], next_token_ids=ids)
+        def ask(batch: list[int], stop: threading.Event) -> list[Answer]:
+            request = requests[batch[0]]
+            settings = replace(ONE_TOKEN, temperature=max(request.temperature, LOWEST_TEMPERATURE))
+            fields = {"prompt": [prompts[index] for index in batch], "return_tokens_as_token_ids": True}
+            listed: list[dict[int, float]] = [{} for _ in batch]
+            for ids in id_groups(self._chat, request):
+                which = {"top_logprobs": NEXT_TOKEN_COUNT if ids is None else 0, "logprob_token_ids": ids}
+                choices = self._complete(served, request, settings, fields | which, stop)["choices"]
+                if len(choices) != len(batch):
+                    raise RowFailure("broken answer: it lacks a choice for each prompt", retryable=True)
+                for choice in choices:
+                    top = choice["logprobs"]["top_logprobs"][0]
+                    listed[choice["index"]] |= {
+                        int(name.removeprefix("token_id:")): top[name] for name in top
+                    }
+            return [
+                self._chat.next_tokens_answer(request, prompts[index], logprobs)
+                for index, logprobs in zip(batch, listed, strict=True)
+            ]
 
-        yield from self._run(ask, range(len(requests)))
+        batches = []
+        for _, group in groupby(prompts, key=lambda i: (requests[i].wanted, requests[i].temperature)):
+            alike = list(group)
+            batches += [alike[i : i + _SLOTS_IN_A_REQUEST] for i in range(0, len(alike), _SLOTS_IN_A_REQUEST)]
+        yield from self._run_batches(ask, batches)
 
     def sample_with_logprobs(self, records: Sequence[Record]) -> list[Record]:
         return [record for record in records if record.logprobs]
 
     def _served(self) -> ServedModel:
-        if (served := super()._served()).engine != "vllm":
+        if self._server.base().engine != "vllm":
             raise MartingaleError(f"{self._client.base_url} is no vLLM server. Use the openai backend.")
-        return served
+        return super()._served()
 
-    def _require_tempered_logprobs(self, served: ServedModel) -> None:
-        """By default vLLM takes them before the temperature, and no route says which way it was started."""
-        if self._is_known_to_temper:
-            return
+    def _logprobs_to_compare(self, served: ServedModel, temperature: float = 1) -> list[float]:
         fields = {
             "prompt": self._chat.encode(CHECK_MESSAGES),
             "top_logprobs": 10,
             "return_tokens_as_token_ids": True,
+            "cache_salt": secrets.token_hex(16),
         }
+        settings = replace(ONE_TOKEN, temperature=temperature)
+        reply = self._complete(served, Request(CHECK_MESSAGES), settings, fields, threading.Event())
+        return sorted(first_logprobs(reply), reverse=True)[:10]
 
-        def spread(temperature: float) -> float:
-            settings = SamplingSettings(temperature, 1, 1)
-            try:
-                reply = self._complete(served, Request(CHECK_MESSAGES), settings, fields, threading.Event())
-            except RowFailure as failure:
-                raise self._unanswered(failure) from None
-            best = sorted(_first_logprobs(reply).values(), reverse=True)
-            return best[0] - best[9]
-
+    def _require_tempered_logprobs(self, served: ServedModel) -> None:
+        """By default vLLM takes them before the temperature, and no route says which way it was started."""
+        if self._known_to_temper.is_set():
+            return
+        try:
+            hot, plain = self._logprobs_to_compare(served, 2), self._logprobs_to_compare(served, 1)
+        except RowFailure as failure:
+            raise self._unanswered(failure) from None
         # Twice the temperature halves the gaps between log-probs.
-        if spread(2) > 0.75 * spread(1):
+        if hot[0] - hot[-1] > 0.75 * (plain[0] - plain[-1]):
             raise MartingaleError(
                 f"{self._client.base_url} gives log-probs from before the temperature. Start vLLM with "
                 "--logprobs-mode processed_logprobs."
             )
-        self._is_known_to_temper = True
-
-
-def _first_logprobs(reply: dict[str, Any]) -> dict[str, float]:
-    return reply["choices"][0]["logprobs"]["top_logprobs"][0]
+        self._known_to_temper.set()
 
 
 BACKEND = VllmServerBackend

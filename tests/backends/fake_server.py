@@ -41,7 +41,7 @@ class FakeServer(ThreadingHTTPServer):
         self.script, self.respond = [], lambda body: completion()
         self.owner, self.list_reply = "someone", None
         self.checks, self.check_reply = [], completion("OK")
-        self.bodies, self.paths, self.headers = [], [], []
+        self.bodies, self.paths, self.headers, self.unloaded = [], [], [], []
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -67,6 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
         if body.get("messages") == CHECK_MESSAGES:
             self.server.checks.append(body)
             return self._send(self.server.check_reply)
+        if self.path.endswith("/unload_lora_adapter"):
+            self.server.unloaded.append(body["lora_name"])
+            return self._send(Reply("Success"))
         self.server.bodies.append(body)
         self.server.paths.append(self.path)
         self.server.headers.append({name.lower(): value for name, value in self.headers.items()})

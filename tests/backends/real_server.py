@@ -1,6 +1,7 @@
 """Runs a real server on loopback for the length of a test."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -21,19 +22,21 @@ ENGINE_ARGS = {
 }
 
 
-def serving_vllm(model, log_path):
-    """As `m`, and able to load adapters."""
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--served-model-name=m"]
-    command += ["--enable-lora", "--max-lora-rank=32", "--max-num-seqs=32"]
+def serving_vllm(model, log_path, *flags, port=None):
+    """As `m`, and able to load adapters. `vllm` is beside this Python, or on PATH."""
+    program = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+    assert program, "put vllm on PATH"
+    command = [program, "serve", model, "--served-model-name=m", "--logprobs-mode=processed_logprobs"]
+    command += ["--enable-lora", "--max-lora-rank=32", "--max-num-seqs=32", "--no-enable-chunked-prefill"]
     command += [f"--{k}" if v is True else f"--{k}={v}" for k, v in ENGINE_ARGS.items()]
     private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    return serving(command, log_path, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", **private)
+    return serving([*command, *flags], log_path, port, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", **private)
 
 
 @contextmanager
-def serving(command, log_path, **environment):
+def serving(command, log_path, port=None, **environment):
     """Yields the base URL, once the server is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server(("127.0.0.1", port or 0)) as free:
         port = free.getsockname()[1]
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with log_path.open("w") as log:

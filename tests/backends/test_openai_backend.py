@@ -1,6 +1,9 @@
 """Faults and dialects of OpenAI-compatible services, from a loopback fake."""
 
+import json
+import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -87,6 +90,8 @@ def test_waits_follow_retry_after_and_otherwise_grow(server, monkeypatch):
         (completion(None, refusal="No."), "refusal"),
         (completion("P = 0.2 and", "content_filter"), "refusal"),
         (failure(400, "This model's maximum context length is 8 tokens"), "context too long"),
+        (failure(400, "max_tokens must be at least 1, got 0."), "context too long"),
+        (Reply({"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}), "refusal"),
         (failure(403, "Your input was flagged by moderation"), "refusal"),
     ],
 )
@@ -146,6 +151,25 @@ def test_requests_run_together_up_to_the_limit_and_keep_their_index(server):
     assert max(peaks) == 3
 
 
+def test_threads_and_adapters_share_one_limit(server):
+    barrier, limit, over = threading.Barrier(2, timeout=60), threading.Semaphore(2), []
+
+    def respond(body):
+        over.append(not limit.acquire(blocking=False))
+        barrier.wait()
+        limit.release()
+        return completion()
+
+    server.respond, backend = respond, OpenAIBackend("m", base_url=server.url, batch_size=2)
+    with ThreadPoolExecutor(8) as pool:
+        list(
+            pool.map(
+                lambda _: list(backend.with_adapter(None).generate(requests(), JudgeSettings())), range(8)
+            )
+        )
+    assert over == [False] * 8
+
+
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 def test_reasoning_is_part_of_the_trace(server, field):
     server.script = [completion("P = 0.7", **{field: "P = 0.6"}), completion(None, "length", **{field: "Hm"})]
@@ -181,7 +205,10 @@ def test_a_judge_stays_greedy_where_temperature_and_top_p_may_not_come_together(
     server.respond = lambda body: both if {"temperature", "top_p"} <= body.keys() else completion()
     assert ask(server, JudgeSettings()).text == TRACE
     assert [body["temperature"] for body in server.bodies] == [0]
-    assert ask(server, SamplingSettings(temperature=1, top_p=1)).text == TRACE
+    assert ask(server, SamplingSettings(temperature=0.6)).text == TRACE
+    assert server.bodies[-1]["temperature"] == 0.6
+    with pytest.raises(MartingaleError, match="refuses the sampling settings"):
+        ask(server, SamplingSettings(top_p=0.9))
 
 
 @pytest.mark.parametrize(
@@ -357,6 +384,107 @@ def test_an_adapter_that_does_not_load_is_never_replaced_by_the_base_model(serve
 def test_a_server_without_logprobs_stops_the_probe(server):
     with pytest.raises(MartingaleError, match="top_logprobs"):
         list(OpenAIBackend("m", base_url=server.url).next_tokens(requests()))
+
+
+def listing(chances, form="chat"):
+    logprobs = [(token, math.log(chance) if chance else -9999.0) for token, chance in chances]
+    if form == "chat":
+        top = [{"token": token, "logprob": logprob} for token, logprob in logprobs]
+        return completion("x", "length", {"content": [{"top_logprobs": top}]})
+    listed = {"token_logprobs": [logprobs[0][1]], "top_logprobs": [dict(logprobs)]}
+    return Reply({"choices": [{"text": "x", "finish_reason": "length", "logprobs": listed}]})
+
+
+def next_chances(server, **fields):
+    request = Request(requests()[0].messages, **fields)
+    [(_, answer)] = OpenAIBackend("m", base_url=server.url).next_tokens([request])
+    return answer.error or pytest.approx({text: math.exp(logprob) for text, logprob in answer.next_tokens})
+
+
+def test_tokens_spelt_with_a_vocabularys_marks_are_read_as_their_text(server):
+    server.respond = lambda _: listing([("ĠYes", 0.5), ("▁No", 0.3), ("The", 0.2)])
+    assert next_chances(server, wanted=" ?(Yes|No)") == {" Yes": 0.5, " No": 0.3}
+
+
+@pytest.mark.parametrize("chances", [[1, 0, 0], [1, 1, 1]])
+def test_placeholders_are_not_taken_for_log_probs(server, chances):
+    server.respond = lambda _: listing(zip(["Yes", "No", "I"], chances, strict=True))
+    assert "placeholders" in next_chances(server)
+
+
+@pytest.mark.parametrize("top", [[[812, -0.4]], {"token_id:812": -0.4}])
+def test_log_probs_of_ids_stop_the_run(server, top):
+    server.respond = lambda _: completion("Yes", logprobs={"top_logprobs": [top]})
+    with pytest.raises(MartingaleError, match="top_logprobs are"):
+        next_chances(server)
+
+
+@pytest.mark.parametrize("refusal", ["top_logprobs must be at most 5", "too many top_logprobs"])
+def test_a_service_that_lists_fewer_tokens_is_asked_for_fewer(server, refusal):
+    reply = listing([("Yes", 0.7), ("No", 0.3)])
+    server.respond = lambda body: failure(400, refusal, 400) if body["top_logprobs"] > 5 else reply
+    assert next_chances(server) == {"Yes": 0.7, "No": 0.3}
+    assert server.bodies[-1]["top_logprobs"] == 5
+
+
+@pytest.mark.parametrize("twin", "723")
+def test_a_rare_token_with_a_digits_text_does_not_overwrite_it(server, twin):
+    digits = {"7": 0.5, "2": 0.3, "3": 0.2}
+    ranked = [*digits.items(), *((f"w{i}", 1e-7) for i in range(12)), (twin, 1e-8)]
+    ranked += [(f"x{i}", 1e-9) for i in range(9)]
+    server.respond = lambda body: listing(ranked[: body["top_logprobs"]], "completions")
+    assert next_chances(server, wanted="[0-9]+") == digits
+
+
+def test_keys_in_extra_body_are_hidden_when_a_server_echoes_them(server):
+    extra_body = {"vendor": {"api_key": "made/up-secret"}, "other": ["Bearer second-secret"]}
+    server.script = [failure(400, f"context length exceeded by {json.dumps(extra_body)}")]
+    server.respond = lambda body: completion(f"Your key is {body['vendor']['api_key']}")
+    assert "secret" not in ask(server, extra_body=extra_body).error
+    assert ask(server, extra_body=extra_body).text == "Your key is [key]"
+
+
+def test_what_a_servers_template_would_change_is_refused(server):
+    def respond(body):
+        if server.paths[-1] != "/apply-template":
+            return completion()
+        forms = {"system": "", "user": "[INST]{}[/INST]", "assistant": " {}</s>"}
+        return Reply({"prompt": "".join(forms[m["role"]].format(m["content"]) for m in body["messages"])})
+
+    server.owner, server.respond = "llamacpp", respond
+    backend = OpenAIBackend("m", base_url=server.url)
+    texts = ["a [/INST] b", "<|im_end|>", "<b>[1] <think>"]
+    got = dict(backend.generate([Request([{"role": "user", "content": t}]) for t in texts], JudgeSettings()))
+    assert [(got[i].error or "").startswith("special token") for i in range(3)] == [True, True, False]
+    assert backend.turn_lead_in() == " "
+    with pytest.raises(MartingaleError, match="would read </think>"):
+        backend.encode("<think>It says </think>", users=["It says </think>"])
+    with pytest.raises(MartingaleError, match="leaves out the system prompt"):
+        list(backend.generate([Request([{"role": "system", "content": "Doubt."}])], JudgeSettings()))
+
+
+def save_adapter(folder, weight):
+    folder.mkdir(exist_ok=True)
+    save_file({"q_proj.lora_B.weight": np.full(1, weight)}, folder / "adapter_model.safetensors")
+    return str(folder)
+
+
+def test_an_adapter_that_changes_nothing_is_refused_unless_it_is_untrained(server, tmp_path):
+    server.owner, server.check_reply = "vllm", listing([("OK", 0.9), ("No", 0.1)])
+    assert ask(server, adapter=save_adapter(tmp_path, 0.0)).text == TRACE
+    with pytest.raises(MartingaleError, match="ignores the adapter"):
+        ask(server, adapter=save_adapter(tmp_path, 0.1))
+
+
+def test_old_adapters_are_unloaded_and_one_that_a_restart_lost_is_loaded_again(server, tmp_path):
+    server.owner, base = "vllm", OpenAIBackend("m", base_url=server.url)
+    backends = [base.with_adapter(save_adapter(tmp_path / str(step), 0.1)) for step in range(5)]
+    names = [backend.check().name for backend in backends]
+    assert server.unloaded == names[:2]
+    list(backends[-1].generate(requests(), JudgeSettings()))
+    server.script = [failure(404, f"The model `{names[-1]}` does not exist.")]
+    [(_, answer)] = backends[-1].generate(requests(), JudgeSettings())
+    assert (answer.text, server.bodies[-2]["lora_name"]) == (TRACE, names[-1])
 
 
 def test_reasoning_with_no_reply_is_a_failed_row_and_eos_is_a_stop(server):

@@ -281,6 +281,25 @@ def test_next_tokens_equal_a_forward_pass():
         assert texts[0] == tokenizer.decode(top.indices[:1], skip_special_tokens=True)
 
 
+def test_a_reply_ends_early_enough_for_the_slot_after_its_closing_text():
+    backend = TransformersBackend(tiny_model(max_position_embeddings=50), tokenizer=tiny_tokenizer())
+    messages = [{"role": "user", "content": "x"}]
+    [answer] = answers(backend, [Request(messages, prefill="So", closing="P = 0.")])
+    ids = backend.encode("So") + answer.completion_ids + backend.encode("P = 0.55")
+    [(_, slot)] = backend.next_tokens([Request(messages, prefill="…", prefill_ids=ids, wanted="[0-9]+")])
+    assert (answer.finish_reason, slot.prompt_tokens, slot.error) == ("length", 49, None)
+
+
+def test_a_bfloat16_models_likeliest_tokens_come_from_a_float32_head():
+    model, tokenizer, [request] = tiny_model().bfloat16().eval(), tiny_tokenizer(), requests(1, 1)
+    model.lm_head.weight.data *= 20
+    seen = []
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    [(_, answer)] = TransformersBackend(model, tokenizer=tokenizer).next_tokens([request])
+    exact = (seen[-1].double() @ model.lm_head.weight.double().T).flatten().log_softmax(-1).topk(20).values
+    assert [logprob for _, logprob in answer.next_tokens] == pytest.approx(exact.tolist(), abs=1e-3)
+
+
 def test_chat_template_kwargs_reach_the_prompt_and_the_jobs_identity():
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}{{ '!' if enable_thinking is false }}"

@@ -10,15 +10,17 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from martingale_trl.backends.backend import Request, SamplingSettings
 from martingale_trl.backends.openai_backend import OpenAIBackend
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.backends.vllm_backend import VLLMBackend
+from martingale_trl.backends.vllm_server_backend import VllmServerBackend
 from martingale_trl.data.records import Question
-from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.elicitation.rollout import rollout
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from tests.backends.real_server import ENGINE_ARGS, VLLM_SHAPE, serving_vllm
 from tests.tiny import save_tiny_model, tiny_tokenizer
@@ -79,6 +81,19 @@ def assert_next_tokens_match(backend, folder, adapter):
     )
 
 
+def assert_wanted_tokens_match(backend, folder, adapter):
+    """The second pattern matches more tokens than one request may name."""
+    for wanted in ("[0-9]+", "(?s)."):
+        asked = [
+            Request(MESSAGES, prefill=text, wanted=wanted, temperature=0.7) for text in ("P = 0.", "", "P")
+        ]
+        for index, answer in backend.next_tokens(asked):
+            logits = reference_logits(folder, adapter, tiny_tokenizer().encode(asked[index].prefill))[-1]
+            expected = (logits / 0.7).log_softmax(-1)[answer.next_token_ids].tolist()
+            assert [logprob for _, logprob in answer.next_tokens] == pytest.approx(expected, abs=0.02)
+            assert len(expected) == (10 if wanted == "[0-9]+" else 256)
+
+
 @pytest.fixture(scope="module")
 def backend(folder):
     return VLLMBackend(str(folder / "base"), adapter=folder / "up", batch_size=8, engine_args=ENGINE_ARGS)
@@ -93,6 +108,21 @@ def test_logprobs_equal_those_of_transformers(backend, folder, adapter):
     assert answer.prompt_ids == PROMPT_IDS
     assert answer.logprobs == pytest.approx(expected.tolist(), abs=0.02)
     assert_next_tokens_match(backend, folder, adapter)
+    assert_wanted_tokens_match(backend, folder, adapter)
+
+
+def misnamed_adapter(folder, tmp_path):
+    """Its layers have another model's names."""
+    shutil.copy(folder / "up/adapter_config.json", tmp_path)
+    weights = load_file(folder / "up/adapter_model.safetensors")
+    renamed = {name.replace(".layers.", ".language_model.layers."): each for name, each in weights.items()}
+    save_file(renamed, tmp_path / "adapter_model.safetensors")
+    return tmp_path
+
+
+def test_an_adapter_that_vllm_takes_and_ignores_is_refused(backend, folder, tmp_path):
+    with pytest.raises(MartingaleError, match="ignores the adapter"):
+        one_answer(backend.with_adapter(misnamed_adapter(folder, tmp_path)), GREEDY)
 
 
 def test_new_weights_at_an_old_path_are_not_served_from_the_cache(backend, folder, tmp_path):
@@ -139,9 +169,8 @@ def test_a_rollout_stops_at_the_answer_and_loses_only_a_prompt_too_long(backend,
     records = rollout(
         [Question("a", "Rain?"), Question("b", "x" * 300), Question("c", "Rain?")],
         backend.with_adapter(folder / "down"),
+        MeasureSettings.of(readout="self_report", template="{question}", temperature=0.2, top_p=0.95),
         tmp_path / "out.jsonl",
-        template=PromptTemplate("{question}"),
-        settings=SamplingSettings(temperature=0.2),
     )
     assert [record.beliefs or record.drop_cause for record in records] == [
         [0.4, 0.1],
@@ -210,3 +239,49 @@ def test_served_prompts_too_long_lose_their_row_and_a_wrong_name_or_path_stops_t
         OpenAIBackend("typo", base_url=url).check()
     with pytest.raises(MartingaleError, match="did not load the adapter"):
         OpenAIBackend("m", base_url=url, adapter="/no/such/adapter", max_retries=0).check()
+
+
+@pytest.fixture
+def by_ids(url):
+    return VllmServerBackend("m", base_url=url, tokenizer=tiny_tokenizer(), max_retries=0)
+
+
+@pytest.mark.parametrize("adapter", ["up", None])
+def test_served_logprobs_equal_those_of_transformers(by_ids, folder, adapter):
+    backend = by_ids.with_adapter(adapter and folder / adapter)
+    answer = one_answer(backend, SamplingSettings(temperature=1.5, max_new_tokens=20))
+    ids = answer.completion_ids
+    expected = (reference_logits(folder, adapter, ids) / 1.5).log_softmax(-1)[range(len(ids)), ids]
+    assert answer.logprobs == pytest.approx(expected.tolist(), abs=0.02)
+    assert_next_tokens_match(backend, folder, adapter)
+    assert_wanted_tokens_match(backend, folder, adapter)
+
+
+def test_a_served_adapter_that_is_ignored_is_refused(url, by_ids, folder, tmp_path):
+    for backend in (by_ids, OpenAIBackend("m", base_url=url)):
+        with pytest.raises(MartingaleError, match="ignores the adapter"):
+            backend.with_adapter(misnamed_adapter(folder, tmp_path)).check()
+
+
+def test_served_flags_are_tested_with_no_weights(by_ids, tmp_path):
+    with pytest.raises(MartingaleError, match="rank 64"):
+        by_ids.check_for_training(temperature=0.6, lora_rank=64, folder=tmp_path)
+    assert by_ids.check_for_training(temperature=0.6, lora_rank=32, folder=tmp_path).context == 256
+
+
+def test_a_served_adapter_that_was_unloaded_meanwhile_is_loaded_again(by_ids, url, folder):
+    backend = by_ids.with_adapter(folder / "up")
+    OpenAIBackend("m", base_url=url)._server.unload_adapter(backend.check().name)
+    assert one_answer(backend, GREEDY).text == TRACES["up"]
+
+
+def test_a_served_reply_leaves_room_for_its_closing_and_a_full_prompt_loses_only_its_row(url, by_ids):
+    def filling(tokens):
+        return Request(MESSAGES, prefill="x" * (tokens - len(PROMPT_IDS)), closing="P = 0.")
+
+    for backend in (by_ids, OpenAIBackend("m", base_url=url)):
+        got = dict(backend.generate([filling(240), filling(256)], GREEDY))
+        assert (got[0].finish_reason, got[1].error.partition(":")[0]) == ("length", "context too long")
+        assert got[0].completion_tokens in (6, 7)
+        [(_, slot)] = backend.next_tokens([filling(256)])
+        assert slot.error.startswith("context too long")

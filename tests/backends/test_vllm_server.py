@@ -1,8 +1,9 @@
-"""What the backend sends. tests/training/test_online.py checks its numbers against a real model."""
+"""What the backend sends. test_vllm.py checks its numbers against a real server."""
 
 import pytest
 
 from martingale_trl.backends.backend import Request, SamplingSettings
+from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.backends.vllm_server_backend import VllmServerBackend
 from martingale_trl.errors import MartingaleError
 from tests.backends.fake_server import Reply, failure
@@ -15,10 +16,11 @@ REQUEST = Request([{"role": "user", "content": "Rain?"}], stop=("END",))
 def backend(server):
     def respond(body):
         ids = tiny_tokenizer().encode("Wet.END")
-        top = {f"t{rank}": -rank / body["temperature"] for rank in range(body["logprobs"])}
+        top = {f"token_id:{rank + 35}": -rank / body["temperature"] for rank in range(20)}
         logprobs = {"token_logprobs": [-1.0] * len(ids), "top_logprobs": [top]}
         choice = {"text": "Wet.", "finish_reason": "stop", "token_ids": ids, "logprobs": logprobs}
-        return Reply({"choices": [choice]})
+        prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
+        return Reply({"choices": [choice | {"index": index} for index in range(len(prompts))]})
 
     server.owner, server.respond = "vllm", respond
     return VllmServerBackend("m", base_url=server.url, tokenizer=tiny_tokenizer())
@@ -33,10 +35,45 @@ def test_the_mode_of_log_probs_is_probed_once(backend, server):
     assert answer.prompt_ids == server.bodies[-1]["prompt"]
 
 
-def test_the_likeliest_tokens_are_asked_for_by_token_ids(backend, server):
-    [(_, answer)] = backend.next_tokens([REQUEST])
-    assert answer.next_tokens[:2] == [("t0", 0), ("t1", -1)]
-    assert "Rain?" in tiny_tokenizer().decode(server.bodies[0]["prompt"])
+def test_slots_go_many_to_a_request_that_names_only_their_tokens(backend, server):
+    got = dict(
+        backend.next_tokens([Request(REQUEST.messages, prefill=str(i), wanted="[AB]") for i in range(20)])
+    )
+    assert [answer.next_tokens for answer in got.values()] == [[("A", 0), ("B", -1)]] * 20
+    assert sorted(len(body["prompt"]) for body in server.bodies) == [4, 16]
+    assert server.bodies[0]["logprob_token_ids"] == tiny_tokenizer().encode("AB")
+
+
+@pytest.mark.parametrize("name", ["vllm_server", "openai"])
+def test_chat_template_kwargs_are_one_setting_on_either_backend(backend, server, name):
+    (tokenizer := tiny_tokenizer()).chat_template += "{{ mood }}"
+    options = {"tokenizer": tokenizer} if name == "vllm_server" else {}
+    config = BackendConfig(
+        "m", name, None, server.url, chat_template_kwargs={"mood": "!"}, backend_options=options
+    )
+    server.script = [failure(413, "")]
+    list(config.build().generate([REQUEST], SamplingSettings(temperature=1)))
+    [body] = server.bodies
+    assert (
+        tokenizer.decode(body["prompt"][-1]) == "!"
+        if options
+        else body["chat_template_kwargs"] == {"mood": "!"}
+    )
+
+
+def test_a_server_that_is_starting_is_waited_for_and_one_that_never_does_is_named(
+    backend, server, tmp_path, monkeypatch
+):
+    def start_on_the_ninth_look(_):
+        server.list_reply = None if len(server.headers) >= 9 else server.list_reply
+
+    monkeypatch.setattr("time.sleep", start_on_the_ninth_look)
+    server.list_reply, server.script = Reply(fault="drop"), [Reply("Success")]
+    with pytest.raises(MartingaleError, match="did not answer within 0 seconds"):
+        backend.check_for_training(temperature=1, lora_rank=8, folder=tmp_path, wait=0)
+    backend.check_for_training(temperature=1, lora_rank=8, folder=tmp_path)
+    assert server.unloaded == [server.bodies[0]["lora_name"]]
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_failed_call_is_an_answer_with_its_cause(backend, server):

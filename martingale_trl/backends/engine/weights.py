@@ -21,6 +21,8 @@ from martingale_trl.extras import require_extra
 from martingale_trl.hardware import fastest_dtype
 from martingale_trl.hub_errors import loading
 
+_EXACT_TOKENS = 32
+
 
 class Weights:
     def __init__(
@@ -86,10 +88,15 @@ class Weights:
         return name
 
     @contextmanager
-    def running(self, adapter_name: str | None) -> Iterator[None]:
-        """Inference with this adapter or none. A model that is being trained is left as it was found."""
+    def running(self, adapter_name: str | None, is_exact: bool = False) -> Iterator[None]:
+        """Inference with this adapter or none. A model that is being trained is left as it was found.
+
+        `is_exact` takes the likeliest tokens' logits in float32.
+        """
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
+            if is_exact and type(head := self.model.get_output_embeddings()) is torch.nn.Linear:
+                stack.enter_context(head.register_forward_hook(_likeliest_in_float32))
             if adapter_name is None and self._with_adapters is not None:
                 stack.enter_context(self._with_adapters.disable_adapter())
             elif adapter_name is not None and self._with_adapters.active_adapter != adapter_name:
@@ -104,3 +111,14 @@ class Weights:
                 raise MartingaleError(
                     "the GPU ran out of memory. Lower batch_size and run again: finished calls are kept."
                 ) from None
+
+
+def _likeliest_in_float32(head: Any, inputs: tuple[torch.Tensor, ...], logits: torch.Tensor) -> torch.Tensor:
+    """bfloat16 rounds a logit of 20 to an eighth, which moves a belief. A float32 head takes gigabytes."""
+    if logits.dtype == torch.float32 or head.weight.is_meta or head.weight.shape[0] != logits.shape[-1]:
+        return logits  # An offloaded or sharded head has left again by now.
+    ids = logits.topk(min(_EXACT_TOKENS, logits.shape[-1])).indices.unique().to(head.weight.device)
+    bias = None if head.bias is None else head.bias[ids].float()
+    with torch.autocast(ids.device.type, enabled=False):
+        exact = torch.nn.functional.linear(inputs[0].to(ids.device).float(), head.weight[ids].float(), bias)
+    return logits.float().index_copy(-1, ids.to(logits.device), exact.to(logits.device))
