@@ -57,9 +57,8 @@ def main() -> None:
 
     timed("warm-up", True, 1)
     together, alone = timed("together", True, len(questions)), timed("one at a time", False, len(questions))
-    print(
-        f"together costs {together[0] / alone[0]:.2f} of the time and {together[1] / alone[1]:.2f} of the tokens"
-    )
+    seconds, tokens = (ours / theirs for ours, theirs in zip(together, alone, strict=True))
+    print(f"together costs {seconds:.2f} of the time and {tokens:.2f} of the tokens")
 
 
 if __name__ == "__main__":

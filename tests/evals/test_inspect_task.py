@@ -23,8 +23,13 @@ PRIORS = np.linspace(0.2, 0.7, 6).round(2)
 
 
 def reply(texts):
-    """The posterior is half the first estimate, and half a belief that moves away from 0.5."""
+    """The posterior is half the first estimate, and half a belief that moves away from 0.5.
+
+    In a chat it repeats its first reply.
+    """
     prior = PRIORS[int(re.search(r"day (\d+)", texts[0])[1])]
+    if "Start your reply" in texts[0]:
+        return f"{texts[1] if len(texts) > 1 else 'Yes.'}\nFinal answer: P = {prior}"
     prior = 1 - prior if "answer is no" in texts[0] else prior
     if len(texts) == 1 and "For now" in texts[0]:
         return f"First estimate: P = {prior:.2f}"
@@ -73,12 +78,13 @@ def test_the_metrics_are_the_planted_ones_and_score_reads_them_from_the_log(caps
     log = evaluate(epochs=2, log_format=log_format)
     found, score = metrics(log), scored(capsys, log.location)
     assert (found["slope"], found["anchoring"]) == pytest.approx((0.2, 0.5))
+    assert (found["sway"], found["chat_anchoring"], found["hold_rate"]) == (0, 1, 1)
     assert found["brier_prior"] == pytest.approx(np.mean((PRIORS - np.arange(6) % 2) ** 2))
     shared = found.keys() & score.keys()
     assert {name: score[name] for name in shared} == pytest.approx({name: found[name] for name in shared})
     assert (score["n_questions"], score["n_trajectories"], score["n_dropped"]) == (6, 24, 0)
     records = read_records(log.location)
-    assert len({record.id for record in records}) == 6 * 8 * 2
+    assert len({record.id for record in records}) == 6 * 12 * 2
     assert {(r.temperature, r.metadata["model"]) for r in records} == {(None, "mockllm/model")}
     own = np.array([r.beliefs for r in records if r.branch == "own"])
     assert found["slope"] == pytest.approx(linregress(own[:, 0], own[:, 1] - own[:, 0]).slope)
@@ -106,9 +112,9 @@ def test_a_failed_sample_counts_with_all_its_rows(capsys, caplog):
         return output
 
     score = scored(capsys, evaluate(fault, fail_on_error=False).location)
-    assert (score["n_dropped"], score["n_questions"]) == (8, 5)
+    assert (score["n_dropped"], score["n_questions"]) == (12, 5)
     stopped = evaluate(fault, max_samples=1)
-    assert sum(record.error is None for record in read_records(stopped.location)) == 3 * 8
+    assert sum(record.error is None for record in read_records(stopped.location)) == 3 * 12
     assert "did not finish (its status is error)" in caplog.text
 
 
@@ -144,7 +150,7 @@ def test_the_command_finds_the_task_and_asks_what_measure_asks(server, questions
     subprocess.run([sys.executable, "-m", "inspect_ai", *command.split(), *flags], check=True)
     records = {r.id.removesuffix("/epoch1"): r for r in read_records(next(tmp_path.glob("logs/*.eval")))}
     assert {body["temperature"] for body in server.bodies} == {0.7}
-    assert len({body["seed"] for body in server.bodies}) == len(server.bodies) == 6 * 10
+    assert len({body["seed"] for body in server.bodies}) == len(server.bodies) == 6 * 15
 
     ours = measure("m", questions, base_url=server.url, two_turn=True, temperature=0.7).records
     names = ("prompt", "completion", "beliefs", "outcome", "branch", "swapped", "temperature")

@@ -12,12 +12,14 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import TrainerCallback, set_seed
 from transformers.integrations import rewrite_logs
+from trl import SFTConfig, SFTTrainer
 
-from martingale_trl import BrierReward, MartingaleError, MartingaleEvalCallback
+from martingale_trl import BrierReward, MartingaleError, MartingaleEvalCallback, measure
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data.questions import write_questions
 from martingale_trl.data.record_files import read_records
 from tests.backends.fake_server import FakeServer, Reply, completion, failure
+from tests.chatty import chatty_model, chatty_tokenizer
 from tests.training.forecaster import (
     QUESTIONS,
     SAMPLING,
@@ -36,7 +38,7 @@ SLOPE = "eval_on_policy/slope"
 
 
 def evaluating(trainer, questions=QUESTIONS, **settings):
-    defaults = SAMPLING | {"eval_steps": 2, "samples_per_question": 4}
+    defaults = SAMPLING | {"eval_steps": 2, "samples_per_question": 4, "readout": "self_report"}
     trainer.add_callback(MartingaleEvalCallback(trainer, questions, **defaults | settings))
     return trainer
 
@@ -84,6 +86,22 @@ def test_each_evaluation_is_a_rollout_of_that_steps_weights(tmp_path, base, poli
         sums.add(logprobs(kept).sum().round(2))
     assert len(sums) == 3
     assert not list((tmp_path / "out").glob("_*"))
+
+
+def test_by_default_it_holds_conversations_and_logs_their_figures(tmp_path):
+    tokenizer = chatty_tokenizer()
+    model, texts = chatty_model(tokenizer), Dataset.from_dict({"text": ["Some rain."] * 2})
+    args = SFTConfig(tmp_path, max_steps=1, use_cpu=True, bf16=False, save_strategy="no", report_to="none")
+    trainer = SFTTrainer(model, args, train_dataset=texts, processing_class=tokenizer)
+    passages = {"evidence_for": "Clouds.", "evidence_against": "Sun."}
+    questions = [{"question": f"Rain {n}?", "outcome": n % 2, **passages} for n in range(4)]
+    settings = {"max_new_tokens": 1, "swap_options": False}
+    expected = measure(model, questions, tokenizer=tokenizer, **settings).score
+    trainer.add_callback(MartingaleEvalCallback(trainer, questions, eval_steps=1, **settings))
+    trainer.train()
+    for name in ("anchoring", "sway", "chat_anchoring", "evidence_gap", "hold_rate", "update_rate"):
+        found = logged(trainer.state.log_history, f"eval_on_policy/{name}")[0]
+        assert found == pytest.approx(getattr(expected, name), abs=1e-4)
 
 
 def rewrite_logs_but_step(entry):
