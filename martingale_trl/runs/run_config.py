@@ -52,6 +52,7 @@ _SET_ELSEWHERE = {
     "load_best_model_at_end": "set `select_by`",
     "push_to_hub": "set `hub`",
     "hub_": "set `hub`",
+    "env": "set those variables in the shell",
     "report_to": "set `wandb`",
     "save_only_model": "a run resumes from whole checkpoints",
     "num_generations": "set `rollouts.samples_per_question`",

@@ -9,11 +9,11 @@ from typing import Any
 
 from martingale_trl.data.config_file import build_config, merged, read_yaml, unknown_setting, with_overrides
 from martingale_trl.errors import MartingaleError, naming
-from martingale_trl.reporting.pages import Report, write_page
+from martingale_trl.reporting.pages import Report
 from martingale_trl.reporting.sweep_results import write_sweep_page
 from martingale_trl.reporting.training_curves import Curve
 from martingale_trl.runs.jobs.sampling_job import count_calls
-from martingale_trl.runs.publishing.run_report import flat_rows, tested_rollouts, validation_curve
+from martingale_trl.runs.publishing.run_report import tested_rollouts, validation_curve
 from martingale_trl.runs.rounds import run_rounds
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.run_stages import SharedStart

@@ -86,10 +86,8 @@ _FILES = {
     },
 }
 _ROLLOUT = f"rollout questions.jsonl --model {MODEL} --template {{question}} --readout self_report"
-_ROLLOUT += (
-    ' --temperature 1 --max_new_tokens 4 --samples_per_question 2'
+_ROLLOUT += " --temperature 1 --max_new_tokens 4 --samples_per_question 2"
 _ROLLOUT += ' --backend_options {"dtype":"float32"}'
-)
 _JUDGE_FP32 = '--judge_backend_options {"dtype":"float32"}'
 _COMMANDS = [
     f"{_ROLLOUT} --output records.jsonl",

@@ -159,7 +159,7 @@ def test_the_vllm_server_backend_gets_the_chat_template_settings_and_the_tokeniz
         ("train_only=true", "takes no curriculum"),
         ("training.num_generations=2", "set `rollouts.samples_per_question`"),
         ("training.objectives={critik: 1}", "no objective 'critik'"),
-        ("training.reward_mode=brier", "`training.reward_mode` is not a setting"),
+        ("training.reward_mode=brier", "`reward_mode` is not a setting"),
     ],
 )
 def test_a_dry_run_refuses_what_an_online_round_cannot_do(online, tmp_path, calls, capsys, override, message):

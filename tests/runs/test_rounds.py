@@ -349,7 +349,7 @@ def test_one_wandb_run_spans_the_rounds_and_a_failed_push_is_repeated(
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("training.lerning_rate=1", "Did you mean `training.learning_rate`?"),
+        ("training.lerning_rate=1", "Did you mean `learning_rate`?"),
         ("training.share_prompts=no", "should be true or false"),
         ("training.reward_mode=kind", "reward_mode='kind' is not valid"),
         ("training.lr_scheduler_type=steep", "steep"),
@@ -357,7 +357,7 @@ def test_one_wandb_run_spans_the_rounds_and_a_failed_push_is_repeated(
         ("training.seed=3", "set `seed`"),
         ("temperature=1", "Did you mean `sampling.temperature` or `rollouts.temperature`?"),
         ("sampling.temperature=0", "no policy gradient"),
-        ("training.lora_target_modules=[q_proj, v_prj]", "'v_prj', which matches no module"),
+        ("training.lora_target_modules=[q_proj, v_prj]", "'v_prj' matches no module"),
         ("training.lora_target_modules=[v_prj]", "v_prj"),
         ("sampling.top_p=0.9", "set `evaluation.top_p`"),
         ("policy.model=other", "set it at the top level"),

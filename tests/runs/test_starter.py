@@ -14,6 +14,7 @@ from transformers import Qwen2Config, Qwen3Config
 
 from martingale_trl.cli.main import main
 from martingale_trl.data.config_file import read_config, read_yaml
+from martingale_trl.runs.jobs.launch import Launch
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.setup.starter import StarterSettings, write_starter
 from tests.runs.tiny_run import ROOT
@@ -43,6 +44,11 @@ def test_the_accelerate_config_is_the_shipped_one(capsys, flags, shipped, extras
     files = ["run.yaml", "accelerate.yaml", "example_questions.jsonl"]
     assert json.loads(capsys.readouterr().out) == {"files": files, "extras": extras, "fits": None}
     assert read_yaml("accelerate.yaml") == read_yaml(ROOT / f"accelerate_configs/{shipped}.yaml")
+
+
+def test_the_strategy_is_read_from_deepspeeds_own_file_too(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert Launch.read("accelerate_configs/zero3_lora.yaml").strategy == "zero3"
 
 
 @pytest.mark.parametrize(

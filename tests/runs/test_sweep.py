@@ -102,7 +102,7 @@ def test_a_staged_curriculum_trains_on_its_buckets_in_order(settings, tmp_path, 
         ({"seeds": [1, 1]}, "each once"),
         ({"control": "Z"}, "Choose an arm"),
         ({"arms": {"C": {"output_dir": "x"}}}, "which all arms share"),
-        ({"arms": {"C": {"training": {"bta": 1}}}}, "arm 'C': `training.bta` is not a setting"),
+        ({"arms": {"C": {"training": {"bta": 1}}}}, "arm 'C': in `training`: `bta` is not a setting"),
     ],
 )
 def test_a_mistake_in_any_arm_shows_before_any_work(settings, tmp_path, calls, capsys, changes, message):

@@ -16,7 +16,6 @@ LOOPBACK = "127.0.0.1"
 SRUN = "srun"
 
 _LEGACY_KEYS = {"dynamo_backend", "fp16"}
-# By ZeRO's stage, and where the optimiser and the weights are offloaded to.
 _ZERO: dict[tuple[Any, str, str], Strategy] = {
     (2, "none", "none"): "zero2",
     (3, "none", "none"): "zero3",
@@ -56,19 +55,26 @@ class Launch:
 
     @property
     def strategy(self) -> Strategy:
-        kind, zero = self.values.get("distributed_type"), self.values.get("deepspeed_config") or {}
+        kind = self.values.get("distributed_type")
         if kind in ("NO", "MULTI_GPU"):
             return "ddp"
         if kind == "FSDP" and (self.values.get("fsdp_config") or {}).get("fsdp_version") == 2:
             return "fsdp2"
-        optimizer, weights = (
-            str(zero.get(f"offload_{part}_device") or "none") for part in ("optimizer", "param")
-        )
-        if kind == "DEEPSPEED" and (strategy := _ZERO.get((zero.get("zero_stage"), optimizer, weights))):
+        if kind == "DEEPSPEED" and (strategy := _ZERO.get(self._zero())):
             return strategy
         raise MartingaleError(
             f"{self.path} is not plainly one of {', '.join(STRATEGIES)}. Name the nearest with --strategy."
         )
+
+    def _zero(self) -> tuple[Any, str, str]:
+        """ZeRO's stage, and where the optimiser and the weights are offloaded to."""
+        section, parts = self.values.get("deepspeed_config") or {}, ("offload_optimizer", "offload_param")
+        if file := section.get("deepspeed_config_file"):
+            zero = read_yaml(file).get("zero_optimization") or {}  # JSON is YAML too.
+            stage, devices = zero.get("stage"), [(zero.get(part) or {}).get("device") for part in parts]
+        else:
+            stage, devices = section.get("zero_stage"), [section.get(f"{part}_device") for part in parts]
+        return stage, str(devices[0] or "none"), str(devices[1] or "none")
 
     def check(self) -> None:
         """Accelerate would refuse a wrong key only when training begins, and pass over one in a section."""

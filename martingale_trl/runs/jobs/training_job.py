@@ -5,14 +5,13 @@ import logging
 import math
 import os
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields, make_dataclass
-from inspect import get_annotations
+from dataclasses import asdict
 from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from accelerate.utils import gather_object
@@ -22,7 +21,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, Trai
 from trl import get_peft_config
 
 from martingale_trl.backends.adapters import adapter_base, read_adapter_config
-from martingale_trl.data.config_file import build_config, unknown_setting
 from martingale_trl.data.record_files import read_records
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
@@ -40,10 +38,15 @@ from martingale_trl.training.dataset import PreparedDataset
 from martingale_trl.training.logprob_gap import LogprobGap, measure_gap, rows_with_logprobs
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import use_quiet_progress
-from martingale_trl.training.models import unmatched_targets
+from martingale_trl.training.models import refuse_unmatched_targets
 from martingale_trl.training.online_config import OnlineMartingaleConfig
 from martingale_trl.training.plan import turns_per_generation
-from martingale_trl.training.recipe import DataArguments, ModelArguments, Recipe, blaming, build_trainer
+from martingale_trl.training.recipe import (
+    Recipe,
+    blaming,
+    build_trainer,
+    recipe_from,
+)
 from martingale_trl.training.refusals import require_extras
 from martingale_trl.training.sharding import zero_stage
 from martingale_trl.training.trainer import PolicyTrainer
@@ -51,13 +54,15 @@ from martingale_trl.training.trainer import PolicyTrainer
 logger = logging.getLogger(__name__)
 
 _ANY_HARDWARE = {"use_cpu": True, "fp16": False, "tf32": None, "deepspeed": None}
-_PLAIN_TYPES = {bool, int, float, str, type(None)}
+_PLACE = "in `training`"
 
 
 def check_recipe(run: Prepared) -> Checked:
     """Refuse, on any hardware and before any sampling, what the trainer would."""
     config = run.config
-    recipe = _recipe(config.recipe(1) | _ANY_HARDWARE | {"model_name_or_path": run.model}, config.online)
+    recipe = recipe_from(
+        config.recipe(1) | _ANY_HARDWARE | {"model_name_or_path": run.model}, _PLACE, config.online
+    )
     model, args = recipe.model, recipe.training
     require_extras(args, quantizes=model.load_in_4bit or model.load_in_8bit)
     if config.training.get("deepspeed"):
@@ -76,14 +81,9 @@ def _check_lora_targets(recipe: Recipe) -> None:
         return
     with loading("the model", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trusts)
-    with blaming("in `training`"), torch.device("meta"):
+    with blaming(_PLACE), torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(config, trust_remote_code=trusts)
-        unmatched = unmatched_targets(get_peft_model(empty, adapter))
-    if unmatched:
-        raise MartingaleError(
-            f"training.lora_target_modules has {unmatched[0]!r}, which matches no module of {name}. "
-            "Check its spelling, or remove it."
-        )
+        refuse_unmatched_targets(get_peft_model(empty, adapter))
 
 
 def train(job: TrainingJob, draft: Path) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def _train(job: TrainingJob, start: str, folder: TrainingFolder) -> dict[str, An
         use_one_gpu()
     on_cpu = not (job.is_launched or torch.accelerator.is_available())
     own = {"model_name_or_path": start, "output_dir": str(folder.checkpoints)}
-    recipe = _recipe({"use_cpu": on_cpu} | job.recipe | own, online=job.check is None)
+    recipe = recipe_from({"use_cpu": on_cpu} | job.recipe | own, _PLACE, online=job.check is None)
     model, args = recipe.model, recipe.training
     rows_per_rank = args.per_device_train_batch_size * args.gradient_accumulation_steps
     if rows_per_rank * args.world_size != job.rows_per_step:
@@ -141,7 +141,6 @@ def _train(job: TrainingJob, start: str, folder: TrainingFolder) -> dict[str, An
     trainer.save_model(str(folder.model))
     if args.should_save:
         trainer.state.save_to_json(str(folder.trainer_state))
-        (folder.model / "training_args.bin").unlink(missing_ok=True)  # A pickle, which may hold a token.
     usages = gather_object([process_usage()])
     facts |= usages[0] | highest_peaks(usages)
     facts["logprob_gap"] = read_json(folder.logprob_gap) if folder.logprob_gap.exists() else None
@@ -156,34 +155,6 @@ def cached_revision(model: str) -> str | None:
     """The commit of a Hub model that has just been loaded. None for a folder."""
     config = None if Path(model).is_dir() else try_to_load_from_cache(model, "config.json")
     return Path(config).parent.name if isinstance(config, str) else None
-
-
-def _recipe(settings: Mapping[str, Any], online: bool) -> Recipe:
-    settings = dict(settings)
-    data = DataArguments(dataset_name=settings.pop("dataset_name", None))
-    _check_keys_and_types(settings, online)
-    of_model = {field.name for field in fields(ModelArguments)}
-    config = OnlineMartingaleConfig if online else MartingaleConfig
-    with blaming("in `training`"):
-        return Recipe(
-            data,
-            ModelArguments(**{key: value for key, value in settings.items() if key in of_model}),
-            config(**{key: value for key, value in settings.items() if key not in of_model}),
-        )
-
-
-def _check_keys_and_types(settings: Mapping[str, Any], online: bool) -> None:
-    # Not the fields' own types, which TRL's parser narrows in place for the rest of the process.
-    kinds = (ModelArguments, OnlineMartingaleConfig if online else MartingaleConfig)
-    declared = ChainMap(*(get_annotations(base) for kind in kinds for base in kind.__mro__))
-    types = {f.name: declared[f.name] for kind in kinds for f in fields(kind) if f.init}
-    for key in settings:
-        if key not in types:
-            raise unknown_setting(key, types, "training.")
-    # The libraries check their own richer types, but would take "no" for true.
-    plain = {key: types[key] for key in settings if set(get_args(types[key]) or [types[key]]) <= _PLAIN_TYPES}
-    given = {key: settings[key] for key in plain if settings[key] is not None}
-    build_config(make_dataclass("Training", [(key, plain[key]) for key in given]), given, "in `training`")
 
 
 def _updates(data: PreparedDataset, args: MartingaleConfig, steps: int) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import math
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -31,15 +30,28 @@ _LORA_R = 32
 
 @dataclass(frozen=True)
 class StarterSettings:
-    model: str | None = field(default=None, metadata={"help": f"the model (default: {GPU_MODEL}, or on a CPU {CPU_MODEL})"})
-    questions: str | None = field(default=None, metadata={"help": "a file of your questions (default: write generated examples)"})
+    model: str | None = field(
+        default=None, metadata={"help": f"the model (default: {GPU_MODEL}, or on a CPU {CPU_MODEL})"}
+    )
+    questions: str | None = field(
+        default=None, metadata={"help": "a file of your questions (default: write generated examples)"}
+    )
     online: bool = field(default=False, metadata={"help": "train with the online trainer"})
     thinking: bool = field(default=False, metadata={"help": "let the model think"})
-    gpus: int | None = field(default=None, metadata={"help": "the GPUs of all nodes together (default: this machine's)"})
-    gpu_memory: float | None = field(default=None, metadata={"help": "the GiB of each GPU (default: this machine's, or else 80)"})
-    nodes: int | None = field(default=None, metadata={"help": "the nodes; of several, the last serves vLLM (default: one for 8 GPUs)"})
+    gpus: int | None = field(
+        default=None, metadata={"help": "the GPUs of all nodes together (default: this machine's)"}
+    )
+    gpu_memory: float | None = field(
+        default=None, metadata={"help": "the GiB of each GPU (default: this machine's, or else 80)"}
+    )
+    nodes: int | None = field(
+        default=None,
+        metadata={"help": "the nodes; of several, the last serves vLLM (default: one for 8 GPUs)"},
+    )
     slurm: bool = field(default=False, metadata={"help": "write job.slurm for one node too"})
-    strategy: Strategy | None = field(default=None, metadata={"help": "how training is sharded (default: zero3 for several GPUs)"})
+    strategy: Strategy | None = field(
+        default=None, metadata={"help": "how training is sharded (default: zero3 for several GPUs)"}
+    )
     file_format: QuestionFormat = QuestionFormat()
 
     def hardware(self) -> tuple[int, float]:
