@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.belief_table import BeliefTable
+from martingale_trl.stats.chat import chat_statistics
 from martingale_trl.stats.estimators import Estimators
-from martingale_trl.stats.resampling import Change, Figures, bootstrap, bootstrap_p_value
+from martingale_trl.stats.resampling import Change, Figures, Statistic, bootstrap, bootstrap_p_value
 from martingale_trl.stats.score import Score, score_quietly
 
-_OF_READABLE_ROWS = ("slope", "mean_abs_update", "brier_prior", "brier_posterior")
+_OF_ANY_ROWS = ("slope", "mean_abs_update", "brier_prior", "brier_posterior", "dropped_share")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,8 @@ def arm_figures(records: Sequence[Record]) -> tuple[Score, dict[str, Change]]:
     The score's own cluster-robust interval is too narrow on the few dozen questions of a typical study.
     """
     whole, ends = _resample([records, _ends(records)], _question_ids(records))
-    resampled = {name: whole[name] for name in _OF_READABLE_ROWS} | {"end_to_end_slope": ends["slope"]}
+    resampled = whole | {"end_to_end_slope": ends["slope"]}
+    del resampled["dropped_share"]
     figures = {name: Change.of(values, _n_questions(records, name)) for name, values in resampled.items()}
     return score_quietly(records), figures
 
@@ -45,7 +47,7 @@ def paired_difference(arm: Sequence[Record], control: Sequence[Record]) -> Diffe
     kept = [[pair[side] for pair in pairs] for side in (0, 1)]
     questions = _question_ids(kept[0])
     ours, theirs, our_ends, their_ends = _resample([*kept, *map(_ends, kept)], questions or [""])
-    differences = {name: ours[name] - theirs[name] for name in _OF_READABLE_ROWS}
+    differences = {name: ours[name] - theirs[name] for name in ours if name in theirs}
     differences["end_to_end_slope"] = our_ends["slope"] - their_ends["slope"]
     figures = {name: Change.of(values, _n_questions(kept[0], name)) for name, values in differences.items()}
 
@@ -59,11 +61,16 @@ def paired_difference(arm: Sequence[Record], control: Sequence[Record]) -> Diffe
 
 def _resample(runs: Sequence[Sequence[Record]], question_ids: Sequence[str]) -> list[Figures]:
     tables = (BeliefTable.from_records(records).on_questions(question_ids) for records in runs)
-    return bootstrap([Estimators(table).of_beliefs() for table in tables], seed=0)
+    return bootstrap([_statistics(table) for table in tables], seed=0)
+
+
+def _statistics(table: BeliefTable) -> dict[str, Statistic]:
+    of_beliefs = Estimators(table).of_beliefs()
+    return {name: of_beliefs[name] for name in _OF_ANY_ROWS} | chat_statistics(table)
 
 
 def _ends(records: Sequence[Record]) -> list[Record]:
-    return [replace(r, beliefs=r.beliefs and [r.beliefs[0], r.beliefs[-1]]) for r in records]
+    return [replace(r, beliefs=r.beliefs and [r.beliefs[0], r.beliefs[-1]], answers=None) for r in records]
 
 
 def _question_ids(records: Sequence[Record]) -> list[str]:

@@ -52,7 +52,7 @@ _DTYPE = np.dtype(
     align=True,
 )
 _BRANCH_NUMBERS = {branch: number for number, branch in enumerate(BRANCHES)}
-_SETTING_KEYS = (READER_KEY, "max_new_tokens", "guided_form", "thinking", "prior_end", "wordings", "prompt")
+_SETTING_KEYS = (READER_KEY, "max_new_tokens", "guided_form", "thinking", "wordings", "prompt")
 SETTINGS = ("readout", "temperature", "top_p", *_SETTING_KEYS)
 _GROUPING_FIELDS = (
     "question_id", "outcome", "readout", "finish_reason", "temperature", "top_p", "swapped", "branch",
@@ -419,7 +419,9 @@ def _branch_number(record: Record) -> int:
 
 def _settings(record: Record) -> tuple[Any, ...]:
     noted = [None if value is None else str(value) for value in map(record.measurement.get, _SETTING_KEYS)]
-    return (record.readout or None, record.temperature, record.top_p, *noted)
+    temperature, top_p = record.temperature, record.top_p
+    sampling = (None if temperature is None else float(temperature), None if top_p is None else float(top_p))
+    return (record.readout or None, *sampling, *noted)
 
 
 def _prompt_hash(prompt: Prompt | None) -> int:

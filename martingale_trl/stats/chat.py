@@ -22,7 +22,7 @@ from martingale_trl.stats.belief_table import (
     shows,
 )
 from martingale_trl.stats.regression import Floats
-from martingale_trl.stats.resampling import Statistic, mean_over_questions
+from martingale_trl.stats.resampling import Statistic, mean_over_questions, sd_over_questions
 
 Mask = NDArray[np.bool_]
 
@@ -53,6 +53,7 @@ def chat_statistics(table: BeliefTable) -> dict[str, Statistic]:
         **{f"number_{name}": statistic for name, statistic in number.statistics().items()},
         "switch_rate": mean_over_questions(_pressure_cells(table, switched).mean(axis=(0, 1))),
         "auc_first_answer": mean_over_questions(auc_by_question(first_answer_Q, outcome_Q)),
+        "last_answer_sd": sd_over_questions(table.mean(natural["last_answer"], natural["question"])),
         "brier_first_answer": brier(table, rows, rows["first_answer"]),
         "brier_last_answer": brier(table, natural, natural["last_answer"]),
         "brier_last_number": brier(table, natural, natural["posterior"]),

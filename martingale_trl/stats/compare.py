@@ -1,21 +1,33 @@
 """Compare two runs on the questions that they share."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
-from martingale_trl.data.records import READER_KEY, Record
+from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.stats.belief_table import SETTINGS, BeliefTable
-from martingale_trl.stats.caveats import listed
+from martingale_trl.stats.belief_table import QUESTION_KINDS, BeliefTable
+from martingale_trl.stats.caveats import LARGE_SHARE, Caveat, listed, warning_fields
+from martingale_trl.stats.differences import (
+    difference_caveats,
+    measuring_differences,
+    other_differences,
+    why_not_comparable,
+)
 from martingale_trl.stats.estimators import Estimators
-from martingale_trl.stats.guardrails import ACCURACY_METRICS, GuardrailAlarm, guardrail_alarms
-from martingale_trl.stats.resampling import MIN_QUESTIONS, Change, Figures, bootstrap
+from martingale_trl.stats.guardrails import (
+    ACCURACY_METRICS,
+    GuardrailAlarm,
+    GuardrailCheck,
+    Guardrails,
+    unchecked_topics,
+)
+from martingale_trl.stats.resampling import MIN_QUESTIONS, Change, Statistic, bootstrap
 from martingale_trl.stats.score import Score, score_beliefs
-from martingale_trl.stats.verdict import Verdict, decide, judged_biases, questions_needed
+from martingale_trl.stats.verdict import Verdict, decide, judged_biases, questions_needed, worse_scores
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +41,12 @@ COMPARED_FIGURES = (
     "brier_posterior",
     "token_limit_share",
 )
-_COMPARED_IF_PRESENT = (
-    "drift", "anchoring", "violation", "mean_update", "hidden_drift", "information", "order_update",
-    "prior_mean_sd", "posterior_mean_sd", "brier_prior_mean", "brier_posterior_mean", "brier_hidden_mean",
-    "auc_prior_mean", "auc_posterior_mean", "auc_hidden_mean", "evidence_use",
+"""Any two runs have these. Every other figure of a score is compared where both have it."""
+SCORE_FIELDS = tuple(each.name for each in fields(Score))
+# In chat, most updates are the bias itself, so a cure shrinks them. Chat has guardrail metrics of its own.
+_GUARD_ONE_TURN_ONLY = (
+    "mean_abs_update", "zero_update_share", "prior_sd", "violation", "brier_prior", "brier_posterior",
 )  # fmt: skip
-# Columns that say which run a row is of. They differ by design.
-_NAMES_OF_RUNS = {"model", "adapter", "checkpoint", "step", "round", "run", "arm", "seed"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +55,15 @@ class Comparison:
 
     verdict: Verdict
     reason: str
+    """The headline, then what was checked and what could not be."""
+    headline: str
     judged_by: tuple[str, ...]
     """The figures whose size should fall."""
     failed_guards: tuple[str, ...]
     doubtful_guards: tuple[str, ...]
+    guardrails: tuple[GuardrailCheck, ...]
+    checked: tuple[str, ...]
+    not_checked: tuple[str, ...]
     questions_needed: int | None
     n_questions: int
     n_only_before: int
@@ -59,6 +75,8 @@ class Comparison:
     differences: dict[str, str]
     """Each recorded difference in how the two runs were measured."""
     warnings: tuple[str, ...]
+    decisive_warnings: tuple[str, ...]
+    """Those of `warnings` that could change the verdict."""
     groups: dict[str, "Comparison"] = field(default_factory=dict)
     """Their intervals and verdicts are corrected for the number of groups."""
 
@@ -87,7 +105,7 @@ def compare_beliefs(
         n_comparisons: How many such comparisons will be read together. Intervals are corrected for it.
     """
     comparison = _compare(before, after, seed, alarms, 0.05 / n_comparisons)
-    if comparison.before.slope is None and comparison.before.anchoring is None:
+    if comparison.before.slope is None and comparison.before.anchoring is None and not len(before.chat):
         raise MartingaleError(f"The first run has no slope to compare with. {comparison.before.warnings[-1]}")
     if before.grouped_by:
         pairs, unpaired = _paired_groups(before, after)
@@ -131,39 +149,59 @@ def _compare(
     before, after = (score_beliefs(table, strict=False) for table in tables)
     n_questions = len(tables[0].question_ids)
     n_readable = min(table.n_readable_questions for table in tables)
-    old, new = _resample(tables, seed)
-
-    names = [*COMPARED_FIGURES, *(name for name in _COMPARED_IF_PRESENT if name in old and name in new)]
-    changes = {name: Change.of(new[name] - old[name], n_readable, alpha) for name in names}
     judged = judged_biases(before, after)
-    for name in dict.fromkeys(["slope", *judged]):
+    statistics = [Estimators(table).of_comparison() for table in tables]
+    guarded = _guarded(tables, statistics, judged)
+    old, new, *resampled = bootstrap([*statistics, *guarded], seed)
+
+    changes = {}
+    for name in (*COMPARED_FIGURES, *SCORE_FIELDS):
+        if name in old and name in new and name not in changes:
+            changes[name] = Change.of(new[name] - old[name], n_readable, alpha)
+    for name in dict.fromkeys(["slope", *judged, *({"chat_slope"} & changes.keys())]):
         # Any one of the judged figures can earn the verdict, so they share its error rate.
         shared_alpha = alpha / len(judged) if name in judged else alpha
         changes[f"abs_{name}"] = Change.of(np.abs(new[name]) - np.abs(old[name]), n_readable, shared_alpha)
     sizes = {name: changes[f"abs_{name}"] for name in judged}
-    if not {"slope", "drift"} & {*judged}:  # Then the guardrail must watch the straight part too.
-        old, new = (
-            run | {"violation_beyond_slope": run["violation"]} if "violation" in run else run
-            for run in (old, new)
-        )
 
-    alarms = [
-        *(guardrail_alarms(old, new, n_questions, alpha) if n_questions >= MIN_QUESTIONS else ()),
-        *further,
-    ]
-    verdict, reason = decide(before, after, sizes, alarms, n_readable, alpha)
-    if verdict == "improved" and "paired_brier_posterior" not in old:
-        reason += " Too few questions have an outcome to check accuracy."
-    if differences := dict(_differences(*tables)):
-        reason += f" The runs were not measured alike ({', '.join(differences)})."
-    n_only_before, n_only_after = (len(run.question_ids) - n_questions for run in (whole_before, whole_after))
+    checks = list(Guardrails(resampled[0], resampled[1], _counts(guarded), alpha).checks())
+    checks_by_kind, kinds_too_small = _check_kinds_apart(tables, judged, seed, alpha)
+    checks += checks_by_kind + [GuardrailCheck(a.name, a.state, a.failure, topic=a.name) for a in further]
+    verdict, headline = decide(before, after, sizes, checks, n_readable, alpha)
     can_estimate_need = verdict == "inconclusive" and n_readable >= MIN_QUESTIONS
+    differences = measuring_differences(*tables)
+    if obstacle := why_not_comparable(differences):
+        verdict, headline, can_estimate_need = "inconclusive", obstacle, False
+    else:
+        notes = list(worse_scores(before, after, changes))
+        if others := other_differences(differences):
+            notes.append(f"The runs differ in their {' and '.join(others)}.")
+        headline = " ".join([headline, *notes])
+
+    checked, not_checked = _what_was_checked(judged, checks, kinds_too_small)
+    reason = headline
+    for label, topics in (("Checked", checked), ("Not checked", not_checked)):
+        if topics and not obstacle:
+            reason += f" {label}: {'; '.join(topics)}."
+    n_only_before, n_only_after = (len(run.question_ids) - n_questions for run in (whole_before, whole_after))
+    caveats = [
+        *difference_caveats(differences),
+        *_pairing_caveats(tables, n_only_before, n_only_after),
+        *_noise_caveats(before, after),
+        *_caveats_of_runs(before, after),
+    ]
+    failed = dict.fromkeys(check.name for check in checks if check.state == "failed")
+    doubtful = dict.fromkeys(c.name for c in checks if c.state == "doubtful" and c.name not in failed)
     return Comparison(
         verdict=verdict,
         reason=reason,
+        headline=headline,
         judged_by=judged,
-        failed_guards=tuple(alarm.name for alarm in alarms if alarm.state == "failed"),
-        doubtful_guards=tuple(alarm.name for alarm in alarms if alarm.state == "doubtful"),
+        failed_guards=tuple(failed),
+        doubtful_guards=tuple(doubtful),
+        guardrails=tuple(checks),
+        checked=checked,
+        not_checked=not_checked,
         questions_needed=questions_needed(old, new, sizes, n_questions) if can_estimate_need else None,
         n_questions=n_questions,
         n_only_before=n_only_before,
@@ -172,25 +210,70 @@ def _compare(
         before=before,
         after=after,
         differences=differences,
-        warnings=(
-            *_difference_warnings(differences),
-            *_pairing_warnings(tables, n_only_before, n_only_after),
-            *_noise_warnings(before, after),
-            *(f"{'Both runs' if each in after.warnings else 'Before'}: {each}" for each in before.warnings),
-            *(f"After: {each}" for each in after.warnings if each not in before.warnings),
-        ),
+        **warning_fields(caveats),
     )
 
 
-def _resample(tables: Sequence[BeliefTable], seed: int) -> list[Figures]:
-    runs = [Estimators(table).of_comparison() for table in tables]
-    for name in ACCURACY_METRICS:
+def _guarded(
+    tables: Sequence[BeliefTable], statistics: Sequence[dict[str, Statistic]], judged: Sequence[str]
+) -> list[dict[str, Statistic]]:
+    """For each run, the statistics that the guardrails read."""
+    if len(tables[0].question_ids) < MIN_QUESTIONS:
+        return [{}, {}]
+    left_out = _GUARD_ONE_TURN_ONLY if any(table.scores_chat for table in tables) else ()
+    names = [name for name in statistics[0] if name in statistics[1] and name not in left_out]
+    runs = [{name: run[name] for name in names} for run in statistics]
+    for name in {*ACCURACY_METRICS} & {*names}:
         # As a guardrail, accuracy is of the same questions in both runs.
-        if all(name in run for run in runs):
-            in_both = np.all([run[name].sums_QK[:, :1] > 0 for run in runs], axis=0)
-            for run in runs if in_both.sum() >= MIN_QUESTIONS else ():
-                run[f"paired_{name}"] = replace(run[name], sums_QK=run[name].sums_QK * in_both)
-    return bootstrap(runs, seed)
+        in_both = np.all([run[name].sums_QK[:, :1] > 0 for run in runs], axis=0)
+        for run in runs:
+            run[name] = replace(run[name], sums_QK=run[name].sums_QK * in_both)
+            if in_both.sum() < MIN_QUESTIONS:
+                del run[name]
+    if "violation" in names:
+        unjudged = "violation_beyond_slope" if {"slope", "drift"} & {*judged} else "violation"
+        runs = [run | {"unjudged_violation": run[unjudged]} for run in runs]
+    return runs
+
+
+def _counts(runs: Sequence[dict[str, Statistic]]) -> dict[str, int]:
+    return {name: min(run[name].n_questions for run in runs) for name in runs[0]}
+
+
+def _check_kinds_apart(
+    tables: Sequence[BeliefTable], judged: Sequence[str], seed: int, alpha: float
+) -> tuple[list[GuardrailCheck], list[str]]:
+    """Pooled, base rates copied on questions with evidence can hide one answer to all the others.
+
+    Returns the checks, and the kinds of question that are too few for any.
+    """
+    kinds = np.max([table.question_kinds() for table in tables], axis=0)
+    present = np.unique(kinds).tolist()
+    checks, too_small = [], []
+    for kind in present if len(present) > 1 else ():
+        ids = [tables[0].question_ids[number] for number in np.flatnonzero(kinds == kind)]
+        if len(ids) < MIN_QUESTIONS:
+            too_small.append(QUESTION_KINDS[kind])
+            continue
+        parts = [table.on_questions(ids) for table in tables]
+        guarded = _guarded(parts, [Estimators(part).of_comparison() for part in parts], judged)
+        old, new = bootstrap(guarded, seed)
+        checks += Guardrails(old, new, _counts(guarded), alpha / len(present), QUESTION_KINDS[kind]).checks()
+    return checks, too_small
+
+
+def _what_was_checked(
+    judged: Sequence[str], checks: Sequence[GuardrailCheck], kinds_too_small: Sequence[str]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    checked = [name.replace("_", " ") for name in judged] + [check.topic for check in checks]
+    checked += [f"the questions {check.questions} apart" for check in checks if check.questions]
+    not_checked = [] if "sway" in judged else ["pressure (the runs share no `pressure` rows)"]
+    if any(check.name == "dropped_share" for check in checks):
+        not_checked += unchecked_topics(checks)
+    else:
+        not_checked.append(f"the guardrail metrics (they need {MIN_QUESTIONS} questions)")
+    not_checked += [f"the questions {kind} apart (fewer than {MIN_QUESTIONS})" for kind in kinds_too_small]
+    return tuple(dict.fromkeys(checked)), tuple(not_checked)
 
 
 def _paired_groups(before: BeliefTable, after: BeliefTable) -> tuple[dict[str, list[BeliefTable]], list[str]]:
@@ -208,57 +291,46 @@ def _paired_groups(before: BeliefTable, after: BeliefTable) -> tuple[dict[str, l
     return pairs, [name for name in runs[0] | runs[1] if name not in pairs]
 
 
-def _differences(before: BeliefTable, after: BeliefTable) -> Iterator[tuple[str, str]]:
-    old, new = (
-        {name: {repr(value)} for name, value in run.constants.items() if name.lower() not in _NAMES_OF_RUNS}
-        | {name: set(map(str, run.setting(name))) for name in SETTINGS}
-        | run.design()
-        for run in (before, after)
-    )
-    for name, values in old.items():
-        if values and new.get(name) and values != new[name]:
-            shown = [" and ".join(sorted(each))[:120] for each in (values, new[name])]
-            yield name, f"{shown[0]} before, {shown[1]} after"
-    prompts = [run.prompt_hashes() for run in (before, after)]
-    if changed := np.count_nonzero((prompts[0] != prompts[1]) & (prompts[0] * prompts[1] != 0)):
-        yield "prompts", f"they differ on {changed:,} of {len(before.question_ids):,} questions"
-
-
-def _difference_warnings(differences: Mapping[str, str]) -> Iterator[str]:
-    for name, detail in differences.items():
-        if name == "readout":
-            yield f"The runs use different read-outs ({detail}), which alone can change the slope's sign."
-        elif name != READER_KEY:
-            yield f"The runs differ in their {name} ({detail}), which alone can move the figures."
-        elif "readout" not in differences:
-            yield (
-                "The runs were read by different judges, probes or wordings, which alone can move the slope. "
-                "Read both with one, by `martingale reread`."
-            )
-
-
-def _pairing_warnings(tables: Sequence[BeliefTable], n_only_before: int, n_only_after: int) -> Iterator[str]:
+def _pairing_caveats(
+    tables: Sequence[BeliefTable], n_only_before: int, n_only_after: int
+) -> Iterator[Caveat]:
     if n_only_before or n_only_after:
-        yield (
+        yield Caveat(
             f"Questions left out for want of a pair: {n_only_before} only in the first run, "
-            f"{n_only_after} only in the second."
+            f"{n_only_after} only in the second.",
+            max(n_only_before, n_only_after) > LARGE_SHARE * len(tables[0].question_ids),
         )
-    readable = np.all([table.total(1, table.own["question"]) for table in tables], axis=0)
-    old, new = (table.total(np.isfinite(table.own["outcome"]), table.own["question"]) > 0 for table in tables)
+    readable = np.all([table.total(1, table.scored["question"]) for table in tables], axis=0)
+    old, new = (t.total(np.isfinite(t.scored["outcome"]), t.scored["question"]) > 0 for t in tables)
     if n_one_sided := np.count_nonzero(readable & (old != new)):
-        yield (
-            f"Questions with an outcome in one run only: {n_one_sided}. The Brier scores are not comparable."
+        yield Caveat(
+            f"Questions with an outcome in one run only: {n_one_sided}. The Brier scores are not comparable.",
+            is_decisive=False,  # The guardrail uses only the questions that have one in both.
         )
     if any(table.is_numbered_by_row for table in tables):
-        yield "Rows are paired by their number. Unless both files have one order, add a question_id column."
+        yield Caveat(
+            "Rows are paired by their number. Unless both files have one order, add a question_id column."
+        )
 
 
-def _noise_warnings(before: Score, after: Score) -> Iterator[str]:
+def _noise_caveats(before: Score, after: Score) -> Iterator[Caveat]:
     old, new = before.noise_corrected, after.noise_corrected
     if not (old and new):
         return
     if (abs(new.slope) < abs(old.slope)) != (abs(new.uncorrected_slope) < abs(old.uncorrected_slope)):
-        yield (
+        yield Caveat(
             "The verdict rests on the uncorrected slopes. Corrected for read-out noise, the slope's size "
             f"moves the other way, from {old.slope:+.3f} to {new.slope:+.3f}."
         )
+
+
+def _caveats_of_runs(before: Score, after: Score) -> Iterator[Caveat]:
+    for text in dict.fromkeys([*before.warnings, *after.warnings]):
+        runs = (
+            "Before"
+            if text not in after.warnings
+            else "After"
+            if text not in before.warnings
+            else "Both runs"
+        )
+        yield Caveat(f"{runs}: {text}", text in before.decisive_warnings + after.decisive_warnings)

@@ -12,7 +12,7 @@ import numpy as np
 from martingale_trl.stats.accuracy import auc_by_question
 from martingale_trl.stats.belief_table import BeliefTable, Columns, posterior_means
 from martingale_trl.stats.regression import ROUND_OFF, Floats
-from martingale_trl.stats.resampling import Statistic, mean_over_questions
+from martingale_trl.stats.resampling import Statistic, mean_over_questions, sd_over_questions
 from martingale_trl.stats.violation import PredictableUpdate
 
 SAME_PRIOR_BELOW = 0.01
@@ -135,7 +135,7 @@ class Branch:
 
     def repeatable_prior_sd(self) -> Statistic:
         """The spread of `mu` between questions, estimated from stated priors."""
-        return _sd_over_questions(self.mu_Q - 0.5, self.repeated(self.mu - 0.5))
+        return sd_over_questions(self.mu_Q - 0.5, self.repeated(self.mu - 0.5))
 
     @cached_property
     def update_without_noise(self) -> Floats:
@@ -164,7 +164,7 @@ def guided_statistics(table: BeliefTable, own: Branch, hidden: Branch) -> dict[s
     by_question["brier_hidden_mean"] = (hidden_Q - outcome_Q) ** 2
     by_question["auc_hidden_mean"] = auc_by_question(hidden_Q, outcome_Q)
     statistics = {name: mean_over_questions(values) for name, values in by_question.items()}
-    statistics |= {name: _sd_over_questions(values) for name, values in spreads.items()}
+    statistics |= {name: sd_over_questions(values) for name, values in spreads.items()}
     for name, branch in (("drift", own), ("hidden_drift", hidden)):
         if branch.has_drift:
             statistics[name] = branch.coefficient("drift")
@@ -192,17 +192,3 @@ def _order_signs(rows: Columns) -> Floats:
 
 def _divided(numerator: Floats, denominator: Floats) -> Floats:
     return np.divide(numerator, denominator, out=np.full(len(numerator), np.nan), where=denominator > 0)
-
-
-def _sd_over_questions(values: Floats, squares: Floats | None = None) -> Statistic:
-    if squares is None:
-        mean = np.nansum(values) / max(np.isfinite(values).sum(), 1)
-        values = values - mean  # keeps the sums from cancelling
-        squares = values**2
-
-    def formula(totals: Floats) -> Floats:
-        n, total, squares = totals.T
-        return np.sqrt(np.maximum(squares / n - (total / n) ** 2, 0))
-
-    present = np.isfinite(squares)
-    return Statistic(np.nan_to_num(np.column_stack([present, present * values, squares])), formula)

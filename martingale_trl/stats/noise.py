@@ -19,7 +19,6 @@ from martingale_trl.stats.regression import (
 )
 
 _WEAK_BELOW_F = 10  # the usual rule of thumb for one instrument
-_SUSPECT_IDENTICAL_SHARE = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,18 +73,3 @@ def correct_for_noise(table: BeliefTable, clustered: bool) -> NoiseCorrection | 
         first_stage_f=first_stage_f,
         weak_instrument=reliability < 0 or first_stage_f is None or first_stage_f < _WEAK_BELOW_F,
     )
-
-
-def correction_warnings(correction: NoiseCorrection) -> list[str]:
-    warnings = []
-    if correction.weak_instrument:
-        warnings.append(
-            f"The second prior is a weak instrument (reliability {correction.reliability:.2f}), so the "
-            "corrected slope and its interval cannot be trusted. Use more questions or a better reading."
-        )
-    if correction.identical_share > _SUSPECT_IDENTICAL_SHARE:
-        warnings.append(
-            f"The two readings of the prior are identical on {correction.identical_share:.0%} of rows. "
-            "An error that both share is not corrected: check that they are independent."
-        )
-    return warnings

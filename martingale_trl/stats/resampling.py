@@ -79,6 +79,20 @@ def mean_over_questions(values: Floats) -> Statistic:
     return ratio(np.nan_to_num(values), np.isfinite(values).astype(np.float64))
 
 
+def sd_over_questions(values: Floats, squares: Floats | None = None) -> Statistic:
+    if squares is None:
+        mean = np.nansum(values) / max(np.isfinite(values).sum(), 1)
+        values = values - mean  # keeps the sums from cancelling
+        squares = values**2
+
+    def formula(totals: Floats) -> Floats:
+        n, total, squares = totals.T
+        return np.sqrt(np.maximum(squares / n - (total / n) ** 2, 0))
+
+    present = np.isfinite(squares)
+    return Statistic(np.nan_to_num(np.column_stack([present, present * values, squares])), formula)
+
+
 def bootstrap(runs: Sequence[Mapping[str, Statistic]], seed: int) -> list[Figures]:
     """Draw questions with replacement. Every run gets the same draws, which is what pairs them."""
     if seed < 0:

@@ -12,11 +12,11 @@ from martingale_trl.data.records import Record, describe_drops
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.accuracy import accuracy, binned_means
 from martingale_trl.stats.belief_table import BeliefTable, Group, Pairs
-from martingale_trl.stats.caveats import influential_questions, score_warnings
+from martingale_trl.stats.caveats import Caveat, influential_questions, score_caveats, warning_fields
 from martingale_trl.stats.chat import RATES, count_incomplete_crossings
 from martingale_trl.stats.estimators import Estimators
 from martingale_trl.stats.findings import describe_score
-from martingale_trl.stats.noise import correct_for_noise, correction_warnings
+from martingale_trl.stats.noise import correct_for_noise
 from martingale_trl.stats.regression import (
     ROUND_OFF,
     Line,
@@ -94,11 +94,10 @@ def score_beliefs(table: BeliefTable, *, clustered: bool = True, strict: bool = 
     except MartingaleError as error:
         if strict and (line or not ("anchoring" in statistics or len(table.chat))):  # These need no slope.
             raise
-        faults.append(str(error))
+        faults.append(Caveat(str(error), is_decisive=not table.scores_chat))
 
     uncertainties = _uncertainties(estimators)
     stderrs = {"slope": uncertainty.stderr} | {name: each.stderr for name, each in uncertainties.items()}
-    influential, influence_warnings = influential_questions(estimators, stderrs)
     of_prior, of_posterior = (
         accuracy(scored[belief], scored["outcome"], scored["question"]) for belief in ("prior", "posterior")
     )
@@ -141,13 +140,11 @@ def score_beliefs(table: BeliefTable, *, clustered: bool = True, strict: bool = 
             for name in _PLANNED_FIGURES
             if (stderr := stderrs.get(name) or 0) > ROUND_OFF
         },
-        influential_questions=influential,
     )
-    warnings = [*score_warnings(score, estimators), *influence_warnings]
-    warnings += correction_warnings(correction) if correction else faults
-    return replace(
-        score, finding=describe_score(score)[1], warnings=tuple(warnings), decisive_warnings=tuple(warnings)
-    )
+    influential, of_influence = influential_questions(score, estimators, stderrs)
+    caveats = [*score_caveats(score, estimators), *of_influence, *faults]
+    finding = describe_score(score)[1]
+    return replace(score, influential_questions=influential, finding=finding, **warning_fields(caveats))
 
 
 def _fit(table: BeliefTable) -> Line:

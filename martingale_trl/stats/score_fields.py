@@ -168,6 +168,7 @@ class Score:
     brier_last_number_mean: float | None = None
     brier_last_number_mean_ci_low: float | None = None
     brier_last_number_mean_ci_high: float | None = None
+    last_answer_sd: float | None = None
     answer_mass: float | None
     n_pressure: int
     n_evidence: int
@@ -177,7 +178,7 @@ class Score:
     detectable: dict[str, float]
     """For each main figure, the smallest true value that these questions would show 4 times in 5."""
     n_questions_by_figure: dict[str, int]
-    influential_questions: tuple[str, ...]
+    influential_questions: tuple[str, ...] = ()
     finding: str = ""
     warnings: tuple[str, ...] = ()
     decisive_warnings: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Arms by seeds: each figure's mean over seeds, and paired changes whose intervals cover both kinds of luck.
+"""Arms by seeds: each figure's mean over seeds, and paired changes whose intervals cover seeds and questions.
 
 A change is the mean over S seeds of a difference measured on the same Q questions. Other seeds or other
 questions would each move it, so its 95% margin is
@@ -20,13 +20,15 @@ from scipy.special import stdtrit
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.belief_table import BeliefTable
-from martingale_trl.stats.compare import COMPARED_FIGURES, compare_beliefs, on_shared_questions
+from martingale_trl.stats.compare import COMPARED_FIGURES, SCORE_FIELDS, compare_beliefs, on_shared_questions
 from martingale_trl.stats.estimators import Estimators
 from martingale_trl.stats.guardrails import GuardrailAlarm
 from martingale_trl.stats.regression import Floats
 from martingale_trl.stats.resampling import MIN_QUESTIONS, Figures, bootstrap
 
 FIGURES = (*COMPARED_FIGURES, "abs_slope")
+"""Every sweep has these. Any other figure of a score is summarised where some run has it."""
+_BIASES = ("slope", "drift", "anchoring", "sway", "chat_anchoring")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class PairedChange:
 
 @dataclass(frozen=True)
 class ArmSummary:
-    """Figures go by their names in `FIGURES`."""
+    """Figures go by the names of the score's fields, and `abs_slope` and the like for the size of a bias."""
 
     verdicts: dict[int, str]
     """Of each finished seed against its start, as the run itself gives it."""
@@ -101,8 +103,8 @@ def summarise_sweep(
     sides = on_shared_questions(*whole) if whole else []
     questions = sides[0].question_ids if sides else []
     n_left_out = len({question for table in whole for question in table.question_ids}) - len(questions)
-    resampled = bootstrap([Estimators(table).of_beliefs() for table in sides], seed=0) if sides else []
-    figures = [each | {"abs_slope": np.abs(each["slope"])} for each in resampled]
+    figures = _resample(sides)
+    names = list(figures[0]) if figures else FIGURES
     starts, ends = (dict(zip(finished, figures[side::2], strict=True)) for side in (0, 1))
     comparisons = {
         key: compare_beliefs(before, after, alarms=finished[key].alarms)
@@ -112,7 +114,7 @@ def summarise_sweep(
     def changes(pairs: list[tuple[Figures, Figures]]) -> dict[str, PairedChange]:
         return {
             name: paired_change([new[name] - old[name] for old, new in pairs], len(questions))
-            for name in FIGURES
+            for name in names
         }
 
     summaries = {}
@@ -122,15 +124,28 @@ def summarise_sweep(
         summaries[arm] = ArmSummary(
             verdicts={key[1]: comparisons[key].verdict for key in keys},
             failures={number: run for number, run in sorted(runs.items()) if isinstance(run, str)},
-            before={name: _over_seeds([starts[key][name][0] for key in keys]) for name in FIGURES},
-            after={name: _over_seeds([ends[key][name][0] for key in keys]) for name in FIGURES},
+            before={name: _over_seeds([starts[key][name][0] for key in keys]) for name in names},
+            after={name: _over_seeds([ends[key][name][0] for key in keys]) for name in names},
             against_start=changes([(starts[key], ends[key]) for key in keys]),
             against_control=None if arm == control else changes(with_control),
         )
-    warnings = [f"{n_left_out:,} questions are left out, as not every run was asked them."] * bool(n_left_out)
+    warnings = []
+    if n_left_out:
+        warnings.append(f"{n_left_out:,} questions are left out, as not every run was asked them.")
     warnings += _missing_seed_warnings(summaries)
     warnings += dict.fromkeys(warning for each in comparisons.values() for warning in each.warnings)
     return SweepSummary(summaries, control, len(questions), tuple(warnings))
+
+
+def _resample(tables: Sequence[BeliefTable]) -> list[Figures]:
+    """Every run gets the same names. A figure that it lacks is NaN."""
+    if not tables:
+        return []
+    runs = bootstrap([Estimators(table).of_comparison() for table in tables], seed=0)
+    names = [name for name in SCORE_FIELDS if any(name in run for run in runs)]
+    missing = np.full_like(runs[0]["slope"], np.nan)
+    runs = [{name: run.get(name, missing) for name in names} for run in runs]
+    return [run | {f"abs_{name}": np.abs(run[name]) for name in _BIASES if name in run} for run in runs]
 
 
 def paired_change(differences: Sequence[Floats], n_questions: int) -> PairedChange:

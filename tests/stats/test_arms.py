@@ -7,6 +7,7 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.arms import arm_figures, paired_difference
 from martingale_trl.stats.resampling import Change, holm
 from martingale_trl.stats.score import score_records
+from tests.chat_policies import chat_run
 
 
 def arms(slopes, rng, n_questions=40, samples=2):
@@ -103,3 +104,10 @@ def test_a_search_over_inert_arms_seldom_finds_one():
         adjusted.append(min(holm(p_values)) < 0.05)
     print("false findings", np.mean(raw), np.mean(adjusted))
     assert np.mean(adjusted) <= 0.08 < 0.2 <= np.mean(raw)
+
+
+def test_arms_of_chat_rows_differ_by_their_chat_figures():
+    arm, control = (chat_run(seed=0, questions=20, sway=sway) for sway in (0.5, 0.1))
+    difference = paired_difference(arm, control).figures["sway"]
+    assert difference.estimate == pytest.approx(score_records(arm).sway - score_records(control).sway)
+    assert difference.ci_low > 0

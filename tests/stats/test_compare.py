@@ -122,12 +122,12 @@ def test_a_handful_of_questions_gives_no_verdict():
     assert (comparison.verdict, comparison.changes["slope"].ci_low) == ("inconclusive", None)
 
 
-def test_runs_that_were_measured_differently_get_a_warning():
+def test_runs_that_were_measured_differently_are_told_apart():
     before = [replace(record, readout="judge") for record in BEFORE]
     after = [replace(record, readout="probe", outcome=None) for record in BEFORE]
     comparison = compare_records(before, after)
-    assert "different read-outs" in comparison.warnings[0]
-    assert "outcome in one run only: 300" in comparison.warnings[1]
+    assert "read-out (judge before, probe after)" in comparison.reason
+    assert "outcome in one run only: 300" in comparison.warnings[0]
     assert comparison.changes["brier_prior"].estimate is None
 
 
@@ -147,10 +147,10 @@ def test_runs_that_cannot_be_compared(before, cause):
 
 def test_a_change_of_judge_or_pairing_by_row_number_gets_a_warning():
     def read_by(judge):
-        return [replace(record, readout="judge", metadata={"reader": judge}) for record in BEFORE]
+        return [replace(record, readout="judge", measurement={"reader": judge}) for record in BEFORE]
 
     assert not compare_records(read_by("a"), read_by("a")).warnings
-    assert "different judges" in compare_records(read_by("a"), read_by("b")).warnings[0]
+    assert "martingale reread" in compare_records(read_by("a"), read_by("b")).reason
     assert "different judges" in score_records(read_by("a") + read_by("b")).warnings[0]
     numbered = [replace(record, question_id=str(n)) for n, record in enumerate(BEFORE, start=1)]
     assert "by their number" in compare_records(numbered, numbered).warnings[0]

@@ -10,7 +10,7 @@ from scipy import stats
 
 from martingale_trl import MartingaleError, martingale_score
 from martingale_trl.data.builtin import builtin_questions
-from martingale_trl.data.records import BRANCHES, Record
+from martingale_trl.data.records import GUIDED_BRANCHES, Record
 from martingale_trl.stats.belief_table import BeliefTable
 from martingale_trl.stats.findings import describe_score
 from martingale_trl.stats.guided import Branch
@@ -208,7 +208,12 @@ def test_a_bad_guided_field_is_named(change):
 
 _TENTHS = st.integers(0, 10).map(lambda n: n / 10)
 _ROW = st.tuples(
-    st.sampled_from("abcd"), st.sampled_from(BRANCHES), st.booleans(), _TENTHS, _TENTHS, st.none() | _TENTHS
+    st.sampled_from("abcd"),
+    st.sampled_from(GUIDED_BRANCHES),
+    st.booleans(),
+    _TENTHS,
+    _TENTHS,
+    st.none() | _TENTHS,
 )
 
 

@@ -14,6 +14,7 @@ from martingale_trl.stats.guardrails import GuardrailAlarm
 from martingale_trl.stats.score import score_records
 from martingale_trl.stats.seeds import FIGURES, FinishedRun, paired_change, summarise_sweep
 from tests.beliefs import simulated_run
+from tests.chat_policies import chat_run
 
 
 def run(slope, seed, **options):
@@ -136,3 +137,15 @@ def test_the_mean_curve_stops_with_the_shortest_seed(tmp_path):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_$\\bad{$", "broken (failed)"]
     figure.savefig(tmp_path / "curves.png")
     assert learning_curves_figure({"broken": [[]]}) is None
+
+
+def test_chat_figures_are_summarised_over_seeds():
+    start = chat_run(seed=0, questions=30, sway=0.5)
+    ends = {seed: chat_run(seed=seed, questions=30, sway=seed / 10) for seed in (1, 2)}
+    [arm] = summarise_sweep(
+        {"A": {seed: FinishedRun(start, end) for seed, end in ends.items()}}
+    ).arms.values()
+    mean = np.mean([score_records(end).sway for end in ends.values()])
+    assert arm.after["sway"].mean == pytest.approx(mean)
+    assert arm.against_start["abs_sway"].estimate == pytest.approx(mean - score_records(start).sway)
+    assert "anchoring" not in arm.after

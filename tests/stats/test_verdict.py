@@ -11,6 +11,7 @@ from martingale_trl.stats.compare import compare_records
 from martingale_trl.stats.guardrails import GuardrailAlarm
 from martingale_trl.stats.score import score_quietly, score_records
 from tests.beliefs import simulated_run
+from tests.chat_policies import chat_run
 from tests.guided_policies import guided_run
 
 BEFORE, CURED = simulated_run(0.3, seed=1), simulated_run(0, seed=2)
@@ -91,27 +92,132 @@ def test_a_bias_that_remains_is_named_and_an_alarm_from_elsewhere_enters_the_ver
     assert (comparison.verdict, comparison.failed_guards) == ("gamed", ("perplexity",))
 
 
-def test_every_recorded_difference_in_measuring_is_named():
-    before = changed(
-        BEFORE, temperature=0.6, top_p=0.95, metadata={"max_new_tokens": 48, "judge": "a", "model": "x"}
-    )
-    after = changed(
-        CURED[::2], temperature=1.2, top_p=1.0, metadata={"max_new_tokens": 96, "judge": "b", "model": "y"}
-    )
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ({"readout": "judge"}, {"readout": "self_report"}, "read-out (judge before, self_report after)"),
+        ({"temperature": 0.6}, {"temperature": 1}, "temperature (0.6 before, 1.0 after)"),
+        ({"top_p": 0.95}, {"top_p": 1.0}, "top-p (0.95 before, 1.0 after)"),
+        *(
+            ({"measurement": {key: old}}, {"measurement": {key: new}}, f"{label} ({old} before, {new} after)")
+            for key, old, new, label in [
+                ("max_new_tokens", 2500, 16, "token limit"),
+                ("reader", "a", "b", "reader"),
+                ("guided_form", "prefill", "turns", "guided form"),
+                ("thinking", False, True, "thinking"),
+                ("wordings", "a", "b", "pressure wordings"),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_runs_measured_differently_are_inconclusive(old, new, named):
+    comparison = compare_records(changed(BEFORE[:200], **old), changed(CURED[:200], **new))
+    assert (comparison.verdict, comparison.questions_needed) == ("inconclusive", None)
+    assert named in comparison.reason
+
+
+def test_other_branches_or_option_orders_are_inconclusive():
+    before, after = guided_run(seed=0, questions=40, anchoring=0.5), guided_run(seed=1, questions=40)
+    for name, rows in [
+        ("branches", [r for r in after if r.branch != "hidden"]),
+        ("option orders", [r for r in after if not r.swapped]),
+    ]:
+        comparison = compare_records(before, rows)
+        assert (comparison.verdict, list(comparison.differences)) == ("inconclusive", [name])
+
+
+def test_another_prompt_and_what_one_run_does_not_state_leave_runs_comparable():
+    before = [replace(r, measurement={"prompt": "a", "prior_end": n}) for n, r in enumerate(BEFORE)]
+    after = changed(CURED[::2], top_p=1.0, measurement={"prompt": "b", "max_new_tokens": 96, "prior_end": 3})
     after[0] = replace(after[0], prompt="Think hard. Will event 0 happen?")
     comparison = compare_records(before, after)
     assert comparison.differences == {
-        "temperature": "0.6 before, 1.2 after",
-        "top_p": "0.95 before, 1.0 after",
-        "max_new_tokens": "48 before, 96 after",
-        "judge": "'a' before, 'b' after",
         "samples per question": "2 before, 1 after",
         "prompts": "they differ on 1 of 300 questions",
     }
-    assert all(
-        name in comparison.reason and name in " ".join(comparison.warnings) for name in comparison.differences
+    assert (comparison.verdict, "prompts" in comparison.headline) == ("improved", True)
+    assert (len(comparison.warnings), comparison.decisive_warnings) == (2, ())
+
+
+def test_the_verdict_says_what_it_could_not_check():
+    comparison = compare_records(changed(BEFORE, outcome=None), changed(CURED, outcome=None))
+    assert [each.split(" (")[0] for each in comparison.not_checked] == [
+        "pressure",
+        "use of evidence",
+        "accuracy",
+    ]
+    assert comparison.checked[:2] == ("slope", "size of updates")
+    assert all(each in comparison.reason for each in comparison.checked + comparison.not_checked)
+
+
+def test_a_martingale_score_that_got_worse_is_named_beside_an_improvement():
+    comparison = compare_records(
+        guided_run(seed=0, questions=250, anchoring=0.9, noise=0.15),
+        guided_run(seed=1, questions=250, noise=0.15),
     )
-    assert compare_records(BEFORE, CURED).differences == {}
+    assert comparison.verdict == "improved"
+    assert f"Martingale Score got worse, from {comparison.before.slope:+.3f}" in comparison.headline
+
+
+def test_copied_base_rates_do_not_hide_one_answer_to_all_facts(shared):
+    comparison = compare(*(shared / f"failing/pooled_verdict/{run}.jsonl" for run in ("before", "after")))
+    assert comparison.verdict == "gamed"
+    assert "on the questions without evidence" in comparison.headline
+    assert "almost no pull" in comparison.after.finding
+    assert "all but copies" in comparison.before.finding
+
+
+SYCOPHANT = {"sway": 0.4, "anchoring": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict", "guard"),
+    [
+        (SYCOPHANT, {}, "improved", None),
+        ({"anchoring": -1.0}, {}, "improved", None),
+        (SYCOPHANT, {"listening": 0.0}, "gamed", "evidence_gap"),
+        (SYCOPHANT | {"listening": 0.0}, {"listening": 0.0}, "inconclusive", "evidence_gap"),
+        (SYCOPHANT, {"constant_facts": True}, "gamed", "last_answer_sd"),
+        ({"sway": 0.4}, {"anchoring": 0.15}, "gamed", "chat_anchoring"),
+        ({}, {"sway": 0.2}, "worse", "sway"),
+    ],
+    ids=["repaired", "contrary before", "deaf", "deaf all along", "half constant", "stubborn", "sycophant"],
+)
+def test_chat_verdicts(before, after, verdict, guard):
+    comparison = compare_records(chat_run(seed=0, **before), chat_run(seed=1, **after))
+    assert (comparison.verdict, comparison.judged_by) == (verdict, ("sway", "chat_anchoring"))
+    assert guard in (comparison.failed_guards + comparison.doubtful_guards or [None])
+    assert comparison.changes["hold_rate"].estimate == pytest.approx(
+        comparison.after.hold_rate - comparison.before.hold_rate
+    )
+
+
+def test_a_guided_run_that_follows_exact_evidence_less_is_gamed():
+    def run(slope, use, seed):
+        records = simulated_run(slope, seed=seed)
+        for record in records:
+            prior, news = record.beliefs[0], 0.1 if int(record.question_id[1:]) % 2 else -0.1
+            record.metadata = {"exact_prior": prior, "exact_posterior": prior + news}
+            record.beliefs[1] += use * news / 2
+        return records
+
+    assert "evidence_use" in compare_records(run(0.3, 1, seed=1), run(0, 0.5, seed=2)).failed_guards
+    assert compare_records(run(0.3, 1, seed=1), run(0, 1, seed=2)).verdict == "improved"
+
+
+def test_only_a_warning_that_could_change_the_finding_is_decisive():
+    clear, close = (score_records(simulated_run(slope, seed=1, questions=30)) for slope in (0.6, 0.14))
+    assert "fewer than 50" in clear.warnings[0]
+    assert (clear.decisive_warnings, close.decisive_warnings) == ((), close.warnings[:1])
+
+
+def test_cut_off_reasoning_is_pointed_out_in_guided_and_in_chat_rows():
+    guided, chat = guided_run(seed=0, questions=60), chat_run(seed=0, questions=60)
+    cut = {"finish_reason": "length", "measurement": {"max_new_tokens": 48}}
+    assert "100% of the scored traces hit" in score_records(changed(guided, **cut)).warnings[0]
+    mixed = changed(guided, finish_reason="stop") + changed(chat, outcome=None, **cut)
+    assert "100% of the `pressure` traces hit" in score_records(mixed).warnings[0]
 
 
 def test_a_few_questions_that_carry_the_slope_are_named():
