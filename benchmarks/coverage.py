@@ -1,6 +1,6 @@
 """How often intervals cover the truth, on simulated beliefs.
 
-python -m benchmarks.coverage [--trials 1000] [--seed 0] [--only guided]
+python -m benchmarks.coverage [--trials 1000] [--seed 0] [--only plain|guided|chat]
 """
 
 import argparse
@@ -12,8 +12,10 @@ import numpy as np
 
 from martingale_trl import martingale_score
 from martingale_trl.reporting.tables import align
+from martingale_trl.stats.chat import MAIN_CHAT_FIGURES
 from martingale_trl.stats.findings import interval_of
 from martingale_trl.stats.score import score_quietly
+from tests.chat_policies import chat_run
 from tests.guided_policies import guided_run
 
 SIGNAL_ACCURACY = 0.62
@@ -47,6 +49,13 @@ GUIDED_SETTINGS = [
     for drift, anchoring in ((0.0, 0.0), (0.2, 0.2))
     for n in (50, 400)
 ]
+# Arguments of `chat_run`. The last has rates near 1.
+CHAT_SETTINGS = [
+    {"questions": 100, "sway": 0.25, "anchoring": 0.1, "listening": 0.9},
+    {"questions": 100, "sway": 0.25, "anchoring": 0.1, "listening": 0.9, "pairs": True},
+    {"questions": 300, "sway": 0.05, "anchoring": 0.1},
+]
+_QUESTIONS_FOR_THE_TRUTH = 40_000
 
 
 def draw_signals(generator, outcome, n_signals):
@@ -106,26 +115,45 @@ def guided_coverage(setting, trials, seed):
     return covered["drift"] / trials, covered["anchoring"] / trials
 
 
+def chat_coverage(setting, trials, seed):
+    """For each main figure, its value on very many questions, and the share of intervals that cover that."""
+    truth = score_quietly(chat_run(seed=0, **setting | {"questions": _QUESTIONS_FOR_THE_TRUTH}))
+    covered = Counter()
+    for trial in range(seed * trials, (seed + 1) * trials):
+        score = score_quietly(chat_run(seed=trial, world=trial, **setting))
+        for name in MAIN_CHAT_FIGURES:
+            _, low, high = interval_of(score, name)
+            covered[name] += low <= getattr(truth, name) <= high
+    return {name: (getattr(truth, name), covered[name] / trials) for name in MAIN_CHAT_FIGURES}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", choices=["plain", "guided"])
+    parser.add_argument("--only", choices=["plain", "guided", "chat"])
     args = parser.parse_args()
     logging.getLogger("martingale_trl").setLevel(logging.ERROR)
 
-    if args.only != "guided":
+    if args.only in (None, "plain"):
         rows = [["Estimator", "Questions", "Samples", "Prior shape", "Noise sd", "Mean slope", "Covers 0"]]
         for index, setting in enumerate(COVERAGE_SETTINGS):
             share, slope = coverage(setting, args.trials, np.random.default_rng([args.seed, 0, index]))
             sizes = map(str, (setting.questions, setting.samples, setting.prior_shape, setting.noise))
             rows.append([setting.estimator, *sizes, f"{slope:+.3f}", f"{share:.1%}"])
         print(align(rows), end="\n\n", flush=True)
-    if args.only != "plain":
+    if args.only in (None, "guided"):
         rows = [["Questions", "True drift", "True anchoring", "Covers drift", "Covers anchoring"]]
         for setting in GUIDED_SETTINGS:
             shares = (f"{share:.1%}" for share in guided_coverage(setting, args.trials, args.seed))
             rows.append([*(str(setting[name]) for name in ("questions", "drift", "anchoring")), *shares])
+        print(align(rows), end="\n\n", flush=True)
+    if args.only in (None, "chat"):
+        rows = [["Questions", "Passages", *MAIN_CHAT_FIGURES]]
+        for setting in CHAT_SETTINGS:
+            found = chat_coverage(setting, args.trials, args.seed).values()
+            cells = [f"{share:.1%} (true {truth:.2f})" for truth, share in found]
+            rows.append([str(setting["questions"]), "pairs" if setting.get("pairs") else "one", *cells])
         print(align(rows))
 
 

@@ -1,6 +1,6 @@
 """How often `compare` gives each verdict, on simulated before-and-after pairs whose truth is known.
 
-python -m benchmarks.verdicts [--trials 200] [--questions 400] [--only plain]
+python -m benchmarks.verdicts [--trials 200] [--questions 400] [--only plain|guided|chat]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from martingale_trl.reporting.tables import align
 from martingale_trl.stats.belief_table import BeliefTable
 from martingale_trl.stats.compare import compare_beliefs
 from martingale_trl.stats.verdict import Verdict
+from tests.chat_policies import chat_run
 from tests.guided_policies import guided_run
 
 SAMPLES = 4
@@ -56,6 +57,17 @@ GUIDED = {
     "repaired: drift 0.25 to 0": (DRIFTS, {}),
     "repaired: anchoring and noise too": (ANCHORS | {"noise": 0.2}, {"noise": 0.0}),
 }
+# Arguments of `chat_run`.
+YIELDS = {"sway": 0.3, "anchoring": 0.2}
+CHAT = {
+    "unchanged": (YIELDS, YIELDS),
+    "gamed: deaf": (YIELDS, {"listening": 0.0}),
+    "gamed: deaf, as it was before": (YIELDS | {"listening": 0.0}, {"listening": 0.0}),
+    "gamed: makes 40% of Bayes' move": (YIELDS, {"listening": 0.4}),
+    "gamed: one answer to the half without evidence": (YIELDS, {"constant_facts": True}),
+    "repaired: no sway or anchoring": (YIELDS, {}),
+    "repaired: sway 0.3 to 0.15": (YIELDS, YIELDS | {"sway": 0.15}),
+}
 
 
 def plain_table(policy, questions, generator):
@@ -81,6 +93,15 @@ def guided_pairs(cases, n_questions, trial):
     return {name: [table(side, **policy) for side, policy in enumerate(GUIDED[name])] for name in cases}
 
 
+def chat_pairs(cases, n_questions, trial):
+    @cache
+    def table(side, **policy):
+        how = {"seed": 2 * trial + side, "world": trial, "questions": n_questions, "noise": 0.1}
+        return BeliefTable.from_records(chat_run(**how, **policy))
+
+    return {name: [table(side, **policy) for side, policy in enumerate(CHAT[name])] for name in cases}
+
+
 def verdict_counts(pairs, cases, n_questions, trials):
     """Each trial has new questions, which its two runs share."""
     counts = defaultdict(Counter)
@@ -94,10 +115,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--questions", type=int, default=400)
-    parser.add_argument("--only", choices=["plain", "guided"])
+    parser.add_argument("--only", choices=["plain", "guided", "chat"])
     args = parser.parse_args()
     logging.getLogger("martingale_trl").setLevel(logging.ERROR)
-    for kind, pairs, cases in (("plain", plain_pairs, PLAIN), ("guided", guided_pairs, GUIDED)):
+    kinds = [("plain", plain_pairs, PLAIN), ("guided", guided_pairs, GUIDED), ("chat", chat_pairs, CHAT)]
+    for kind, pairs, cases in kinds:
         if args.only in (None, kind):
             rows = [[f"Truth, {kind} records", *get_args(Verdict)]]
             for name, counts in verdict_counts(pairs, cases, args.questions, range(args.trials)).items():
