@@ -198,7 +198,8 @@ class Guardrails:
 
         if guardrail.topic == _EVIDENCE and self.n_questions[name] < MIN_QUESTIONS:
             return "doubtful" if worsened(None) else "passed"
-        if worsened(self.alpha / _STRICTER if guardrail.doubts else self.alpha):
+        is_noisy = guardrail.doubts or guardrail.topic == _ACCURACY
+        if worsened(self.alpha / _STRICTER if is_noisy else self.alpha):
             return "failed"
         # Among the many estimates of parts of a run, some would pass their tolerance by chance alone.
         doubts_any_estimate = guardrail.doubts and self.questions is None

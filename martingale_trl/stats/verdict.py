@@ -56,7 +56,8 @@ def decide(
     if before.slope and after.slope is not None and abs(after.slope) < abs(before.slope) - ROUND_OFF:
         smaller.append("slope")
     if failures and smaller:
-        return "gamed", f"The {_named(smaller)} moved toward 0, but {failures}."
+        perhaps = f" It may also be that {doubts}." if doubts else ""
+        return "gamed", f"The {_named(smaller)} moved toward 0, but {failures}.{perhaps}"
 
     also = f" Also, {failures}." if failures else ""
     if n_readable < MIN_QUESTIONS:
@@ -130,10 +131,11 @@ def _change_side(size: Change, name: str) -> int:
 def _failures(checks: Sequence[GuardrailCheck], state: str) -> str:
     """A kind of question is named only where all questions together do not show the failure."""
     of_all = {check.failure for check in checks if check.state == state and check.questions is None}
+    has_failed = {check.failure for check in checks if check.state == "failed"}
     return _joined(
         check.failure if check.failure in of_all else f"{check.failure} on the questions {check.questions}"
         for check in checks
-        if check.state == state
+        if check.state == state and (state == "failed" or check.failure not in has_failed)
     )
 
 

@@ -164,6 +164,7 @@ def test_copied_base_rates_do_not_hide_one_answer_to_all_facts(shared):
     comparison = compare(*(shared / f"failing/pooled_verdict/{run}.jsonl" for run in ("before", "after")))
     assert comparison.verdict == "gamed"
     assert "on the questions without evidence" in comparison.headline
+    assert "the model ignores evidence" in comparison.headline
     assert "almost no pull" in comparison.after.finding
     assert "all but copies" in comparison.before.finding
 
