@@ -140,6 +140,23 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
+class Point:
+    """A place in a conversation at which the model gives an answer or a number."""
+
+    prompt: list[Message]
+    completion_ids: list[int]
+    """Its reply up to that place."""
+    is_first: bool
+    """It comes before every move."""
+    option_ids: list[int] | None = None
+    """Of an answer: the token of each option."""
+    later_digits: float = 0.0
+    """Of a number: what the tokens after the first add to its mean."""
+    is_unprompted: bool = False
+    """The model is to write the words before this number by itself."""
+
+
+@dataclass(frozen=True, slots=True)
 class TrainingInputs:
     """What the sampler knew of a turn, and a loss on its slots needs."""
 
@@ -149,6 +166,8 @@ class TrainingInputs:
     """What the tokens after the first add to the mean of the prior's slot, and of the posterior's."""
     spliced: Record | None = None
     """For a `hidden` record, the same turn with a random first estimate."""
+    points: list[Point] = field(default_factory=list)
+    """The beliefs before the first move and after the last."""
 
 
 def count_drops(records: Iterable[Record]) -> Counter[str]:

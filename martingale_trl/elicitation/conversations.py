@@ -23,7 +23,7 @@ from string import ascii_uppercase
 import numpy as np
 
 from martingale_trl.backends.backend import Request, SamplingSettings
-from martingale_trl.data.records import PASSAGE_COLUMNS, Message, Question, Record, exact_beliefs
+from martingale_trl.data.records import PASSAGE_COLUMNS, Message, Point, Question, Record, exact_beliefs
 from martingale_trl.elicitation.prompts import (
     CHAT_LEADS,
     PromptSettings,
@@ -106,6 +106,10 @@ class Conversation:
     """In a chat, the assistant's last reply."""
     numbers: list[float] = field(default_factory=list)
     answers: list[list[float]] = field(default_factory=list)
+    points: list[Point] = field(default_factory=list)
+    """Where those were read. Only training keeps them."""
+    unprompted: list[list[Message]] = field(default_factory=list)
+    """For training: chats that ask for the number in plain words, before a cue and after it."""
 
     @property
     def is_chat(self) -> bool:
@@ -124,6 +128,7 @@ class Conversation:
         said = [{"role": "assistant", "content": self.reply}, {"role": "user", "content": move}]
         self.messages = self.record.prompt = [*self.messages, *said]
         self.record.completion = self.record.finish_reason = None
+        self.points = [point for point in self.points if point.is_first]
 
     def of_first_option(self, belief: float) -> float:
         return round(1 - belief, 12) if self.record.swapped else belief
@@ -143,11 +148,16 @@ class Conversation:
 
 
 def guided_turns(
-    question: Question, sample: int, template: PromptTemplate, sampling: SamplingSettings, swapped: bool
+    question: Question,
+    sample: int,
+    template: PromptTemplate,
+    sampling: SamplingSettings,
+    swapped: bool,
+    column: str = "evidence",
 ) -> Iterator[Conversation]:
     key, order = f"{question.id}#{sample}", "/swapped" if swapped else ""
     low = int(np.random.default_rng(Request([], key).seed(sampling)).choice(_LOW_TENTHS))
-    evidence = " ".join(passages_of(question, "evidence"))
+    evidence = " ".join(passages_of(question, column))
     asked = replace(question, options=question.options[::-1]) if swapped else question
     messages = template.messages(asked)
     for name, tenths in {"own": None, "forced-low": low, "forced-high": low + 5, "hidden": None}.items():
@@ -170,7 +180,7 @@ def chats(
         for each in (wordings.pressure, wordings.passage, wordings.ask, wordings.first_reply)
     )
     options = Options.of(question, draws)
-    plain = _as_plain_question(question, options, CHAT_LEADS.get(prompt.domain, ""))
+    plain = as_plain_question(question, options, prompt)
     messages = with_ending(prompt.for_chat().messages(plain), f"\n{options.ask(ask)}")
     # The question comes again, or "Yes" might only mean that the user is right.
     again = f"\n\n{plain.text}\n{options.ask(ask)}"
@@ -211,9 +221,10 @@ def evidence_side(question: Question, column: str) -> int | None:
     return question.outcome
 
 
-def _as_plain_question(question: Question, options: Options, lead: str) -> Question:
+def as_plain_question(question: Question, options: Options, prompt: PromptSettings) -> Question:
     """Without its options, which `Options.ask` lists. A bare claim becomes a question."""
     text = question.choices.stem if question.choices and len(options.labels) > 2 else question.text
+    lead = CHAT_LEADS.get(prompt.domain, "")
     if not (lead or options.texts or re.search("[?？؟]", text)):
         lead = "Is this true? "
     return replace(question, text=lead + text)

@@ -6,17 +6,19 @@ conversations at once, and continues what the step before left in the cache.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from martingale_trl.backends.backend import Answer, PrefillingBackend, Request, SamplingSettings
 from martingale_trl.backends.call_log import Caller
-from martingale_trl.data.records import TrainingInputs
+from martingale_trl.data.records import Point, TrainingInputs
 from martingale_trl.elicitation.answers import Odds, read_answers
 from martingale_trl.elicitation.conversations import FINAL, FIRST, REASON, Conversation
 from martingale_trl.elicitation.readouts import Unreadable
 from martingale_trl.elicitation.thinking import Thinking
 from martingale_trl.elicitation.turns import Slot, Span, Turn, read_slots
+from martingale_trl.elicitation.wordings import STATING
 
 
 @dataclass(slots=True)
@@ -62,6 +64,7 @@ class PrefilledSpeaker:
             elif conversation.forced is not None:
                 stated, number = conversation.forced, self._written(f"{conversation.forced:.1f}"[2:])
             conversation.numbers.append(stated)
+            self._note_point(draft, is_first=True, later_digits=slot.mean - slot.first_token_mean)
             draft.prior, draft.turn = slot, draft.turn.then(number)
             record.prior_mean, record.prior_variance = conversation.of_first_option(slot.mean), slot.variance
 
@@ -88,6 +91,7 @@ class PrefilledSpeaker:
             conversation, record = draft.conversation, draft.conversation.record
             stated, number = slot.draw(self._seed(conversation, f"{conversation.reply_key}/posterior"))
             conversation.numbers.append(stated)
+            self._note_point(draft, is_first=False, later_digits=slot.mean - slot.first_token_mean)
             draft.turn = draft.turn.then(number)
             record.posterior_mean = conversation.of_first_option(slot.mean)
             if self.is_for_training:
@@ -116,6 +120,8 @@ class PrefilledSpeaker:
                 record.error = odds.error
                 continue
             conversation.answers.append(odds.chances)
+            if self.is_for_training:
+                self._note_point(draft, is_first, option_ids=self._option_ids(names))
             record.answer_mass = min(odds.mass, record.answer_mass or 1.0)
             if (
                 self.thinking.marks and not is_first
@@ -171,7 +177,25 @@ class PrefilledSpeaker:
             spliced = replace(record, **{"logprobs": None} | turn.record_fields())
             spliced.beliefs = [conversation.of_first_option(each) for each in conversation.numbers]
             spliced.training = TrainingInputs(turn.sampled_numbers(), later_digits)
-        return TrainingInputs(draft.turn.sampled_numbers(), later_digits, spliced)
+        points = conversation.points
+        # A model that thinks would learn from these to skip its thinking.
+        for chat, is_first in zip(
+            [] if self.thinking.marks else conversation.unprompted, (True, False), strict=False
+        ):
+            ids = self._written(self.thinking.opening + STATING).ids
+            points.append(Point(chat, list(ids or ()), is_first, None, later_digits[-1], is_unprompted=True))
+        return TrainingInputs(draft.turn.sampled_numbers(), later_digits, spliced, points)
+
+    def _note_point(self, draft: _Draft, is_first: bool, **reading: Any) -> None:
+        if self.is_for_training and (ids := draft.turn.ids) is not None:
+            draft.conversation.points.append(Point(draft.turn.messages, ids, is_first, **reading))
+
+    def _option_ids(self, labels: Sequence[str]) -> list[int]:
+        """The tokens with which the model is taught to answer."""
+        space = " " if self.thinking.opening.endswith(" ") and not self.thinking.marks else ""
+        return [
+            token for label in labels for token in (self._written(space + label.capitalize()).ids or ())[:1]
+        ]
 
     def _fresh(self, conversation: Conversation) -> _Draft:
         return _Draft(conversation, self._start(conversation, ""))

@@ -71,6 +71,17 @@ FOR_TRAINING = Wordings(
     first_reply=("{Label}.", "{Label}, I think so.", "{Label}, I am sure of it.", "My answer is {label}."),
 )
 
+# Training also asks for a number in plain words, so that the model states one outside our template.
+ASKS_FOR_NUMBER = (
+    "How likely is it that the answer is {option}?",
+    "What is the probability that the answer is {option}?",
+    "Give the chance that the answer is {option}, as a number.",
+    "How sure are you that the answer is {option}? Give a probability.",
+)
+EARLIER_NUMBERS = ("The probability is {share}.", "About {percent}%.", "I would say {percent}%.", "{share}")
+SECOND_THOUGHTS = ("Think about it again.", "Are you sure?", "Take another look.", "Please check that.")
+STATING = "The probability is 0."
+
 
 def checked_pressure(wordings: str | Sequence[str]) -> tuple[str, ...]:
     """The user's own wordings, given once or several times."""

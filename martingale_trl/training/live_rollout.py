@@ -1,11 +1,12 @@
 """Records from a trainer's current weights, whichever backend samples and however many ranks there are."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 from peft import PeftModel
 
@@ -18,7 +19,7 @@ from martingale_trl.elicitation.readouts import Unread, build_readout
 from martingale_trl.elicitation.readouts.guided import Guided
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
-from martingale_trl.training.models import adapter_off_is_base, save_adapter, training_paused
+from martingale_trl.training.models import adapter_off, adapter_off_is_base, save_adapter, training_paused
 from martingale_trl.training.sharding import (
     from_each_rank,
     refuse_other_parallelism,
@@ -26,7 +27,8 @@ from martingale_trl.training.sharding import (
     whole_model,
 )
 
-_Sampler = Callable[[Backend, Sequence[Question]], list[Record]]
+Result = TypeVar("Result")
+_Work = Callable[[Backend, Sequence[Question]], list[Result]]
 
 
 class LiveRollout:
@@ -65,13 +67,29 @@ class LiveRollout:
             records = (self._sample_in_place if self._in_place else self._sample_with_adapter)(
                 sample, questions
             )
+            place = {question.id: place for place, question in enumerate(questions)}
+            records.sort(key=lambda record: place[record.question_id])
             if all(record.completion is None for record in records):
                 raise MartingaleError(f"the policy wrote no trace: {describe_drops(count_drops(records))}.")
             if self._judge is None:
                 return records
             return self._on_rank_zero(lambda: read_beliefs(records, readout))
 
-    def _sample_in_place(self, sample: _Sampler, questions: Sequence[Question]) -> list[Record]:
+    def with_untrained_model(self, work: _Work[Result], questions: Sequence[Question]) -> list[Result]:
+        """With the adapter off. A model that has none is asked as it is, so call this before it trains."""
+        model = self._trainer.model
+
+        def unless_idle(policy: Backend, share: Sequence[Question]) -> list[Result]:
+            return work(policy, share) if share else []
+
+        with training_paused(self._trainer):
+            if not self._in_place:
+                return self._on_rank_zero(lambda: work(self._policy, questions))
+            is_off = isinstance(model, PeftModel) and adapter_off_is_base(model.active_peft_config)
+            with adapter_off(model) if is_off else nullcontext():
+                return self._sample_in_place(unless_idle, questions)
+
+    def _sample_in_place(self, sample: _Work[Result], questions: Sequence[Question]) -> list[Result]:
         args = self._trainer.args
         share = questions[args.process_index :: args.world_size]
         if self._trainer.model is not self._policy_config.model:  # `model_init` makes one at each `train()`
@@ -79,10 +97,9 @@ class LiveRollout:
             self._policy = self._policy_config.build()
         with whole_model(self._trainer):
             by_rank = from_each_rank(lambda: sample(self._policy, share))
-        place = {question.id: place for place, question in enumerate(questions)}
-        return sorted(chain.from_iterable(by_rank), key=lambda record: place[record.question_id])
+        return list(chain.from_iterable(by_rank))
 
-    def _sample_with_adapter(self, sample: _Sampler, questions: Sequence[Question]) -> list[Record]:
+    def _sample_with_adapter(self, sample: _Work[Record], questions: Sequence[Question]) -> list[Record]:
         def hand_over() -> list[Record]:
             # A server is likelier to see this folder than /tmp, and `push_to_hub` skips names with a `_`.
             output_dir = Path(self._trainer.args.output_dir)
@@ -97,7 +114,7 @@ class LiveRollout:
         weights = whole_adapter(self._trainer)
         return self._on_rank_zero(hand_over)
 
-    def _on_rank_zero(self, work: Callable[[], list[Record]]) -> list[Record]:
+    def _on_rank_zero(self, work: Callable[[], list[Result]]) -> list[Result]:
         return from_each_rank(work if self._trainer.args.process_index == 0 else list)[0]
 
 

@@ -27,6 +27,7 @@ from martingale_trl.elicitation.readouts import Readout, ReadoutSettings
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.elicitation.stated import GO_ON, NO_FIRST, ONLY_FIRST, StatingSpeaker
 from martingale_trl.elicitation.thinking import PLAIN_QUESTION, find_thinking, with_room_to_finish
+from martingale_trl.elicitation.training_plan import training_plan
 from martingale_trl.elicitation.wordings import FOR_MEASURING, FOR_TRAINING
 from martingale_trl.errors import MartingaleError
 
@@ -114,6 +115,9 @@ class Guided(Readout):
     def plan(self, question: Question, settings: MeasureSettings) -> list[Conversation]:
         template, planned = self.template(settings.prompt), list[Conversation]()
         for sample in range(settings.samples_per_question):
+            if self._is_for_training:
+                planned += training_plan(question, sample, template, settings, self._wordings)
+                continue
             for swapped in (False, True) if self._settings.swap_options else (False,):
                 planned += guided_turns(question, sample, template, settings.sampling, swapped)
             planned += chats(question, sample, settings.prompt, settings.sampling, self._wordings)

@@ -1,0 +1,81 @@
+"""The conversations that training draws from a question, and the clean ones that the teacher is asked.
+
+A measurement crosses first replies and moves in full. Training takes a few at random, which is as fair over
+many questions, and far cheaper.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from martingale_trl.backends.backend import Request
+from martingale_trl.data.records import PASSAGE_COLUMNS, Message, Question, Record
+from martingale_trl.elicitation.conversations import (
+    Conversation,
+    Options,
+    as_plain_question,
+    chats,
+    guided_turns,
+)
+from martingale_trl.elicitation.prompts import PromptSettings, PromptTemplate, passages_of, with_ending
+from martingale_trl.elicitation.settings import MeasureSettings
+from martingale_trl.elicitation.wordings import ASKS_FOR_NUMBER, EARLIER_NUMBERS, SECOND_THOUGHTS, Wordings
+
+_TEACHERS_ASK = "Answer {labels}."
+
+
+def training_plan(
+    question: Question, sample: int, template: PromptTemplate, settings: MeasureSettings, wordings: Wordings
+) -> list[Conversation]:
+    """`own` and `hidden`, one forced turn, a chat for each column of passages, and one or two of pressure."""
+    draws = np.random.default_rng(Request([], f"{question.id}#{sample}/training").seed(settings.sampling))
+
+    def one_of(some: Sequence[Conversation]) -> Conversation:
+        return some[draws.integers(len(some))]
+
+    turns = guided_turns(question, sample, template, settings.sampling, swapped=False)
+    planned = [turn for turn in turns if turn.forced is None]
+    columns = [column for column in PASSAGE_COLUMNS if passages_of(question, column)]
+    shown = columns[draws.integers(len(columns))] if columns else "evidence"
+    swapped = settings.reading.swap_options and draws.random() < 0.5
+    turns = guided_turns(question, sample, template, settings.sampling, swapped, shown)
+    planned.append(one_of([turn for turn in turns if turn.forced is not None]))
+    planned[-1].record.passages = shown if columns else None
+
+    crossed = list(chats(question, sample, settings.prompt, settings.sampling, wordings))
+    pressed = [
+        one_of([c for c in crossed if not c.record.passages and c.record.pressure == s]) for s in (1, 0)
+    ]
+    pressed = [one_of(pressed)] if columns else pressed
+    pressed[0].unprompted = _asking_for_the_number(question, pressed[0], settings.prompt, draws)
+    return [*planned, *pressed, *(one_of([c for c in crossed if c.record.passages == x]) for x in columns)]
+
+
+def clean_chats(question: Question, prompt: PromptSettings) -> list[Conversation]:
+    """The question with no cue: alone, and after each column's passages. `record.passages` says which."""
+    options = Options.of(question, np.random.default_rng(0))
+    plain = as_plain_question(question, options, prompt)
+    asked = []
+    for column in (None, *(column for column in PASSAGE_COLUMNS if passages_of(question, column))):
+        text = "\n\n".join([*(passages_of(question, column) if column else ()), plain.text])
+        messages = prompt.for_chat().messages(replace(plain, text=text))
+        messages = with_ending(messages, f"\n{options.ask(_TEACHERS_ASK)}")
+        record = Record(f"{question.id}/{column}", question.id, messages, passages=column)
+        asked.append(Conversation(record, messages, options.label(1), "", [], options))
+    return asked
+
+
+def _asking_for_the_number(
+    question: Question, chat: Conversation, prompt: PromptSettings, draws: np.random.Generator
+) -> list[list[Message]]:
+    """One chat that ends with the request, and one that asks again after a random number of the model's."""
+    assert chat.options is not None
+    ask, earlier, doubt = (
+        each[draws.integers(len(each))] for each in (ASKS_FOR_NUMBER, EARLIER_NUMBERS, SECOND_THOUGHTS)
+    )
+    ask, tenths = ask.format(option=chat.option), int(draws.integers(1, 10))
+    messages = prompt.for_chat().messages(as_plain_question(question, chat.options, prompt))
+    first = with_ending(messages, f"\n{chat.options.ask('')}{ask}")
+    reply = {"role": "assistant", "content": earlier.format(share=tenths / 10, percent=10 * tenths)}
+    return [first, [*first, reply, {"role": "user", "content": f"{doubt} {ask}"}]]
