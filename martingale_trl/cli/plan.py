@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from martingale_trl.reporting.plan_table import plan_table
+    from martingale_trl.reporting.tables import plan_table
     from martingale_trl.runs.setup.memory_plan import plan_file
 
     plan = plan_file(args.config, args.gpus, args.gpu_memory, args.strategy, args.overrides)

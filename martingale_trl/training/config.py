@@ -246,7 +246,9 @@ def _greater_is_better(metric: str) -> bool:
     """transformers would take any figure but a loss to be better when it is greater."""
     if metric.endswith(("loss", "kl", "brier_prior", "brier_posterior", "violation", "n_dropped")):
         return False
-    if metric.endswith("auc_posterior_mean"):
+    if metric.endswith(
+        ("auc_posterior_mean", "evidence_gap", "hold_rate", "update_rate", "first_right_share")
+    ):
         return True
     raise MartingaleError(
         f"metric_for_best_model={metric!r} has no best direction of its own: a slope, drift or anchoring is "

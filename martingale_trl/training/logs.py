@@ -26,6 +26,12 @@ LOGGED = (
     "violation",
     "prior_mean_sd",
     "auc_posterior_mean",
+    "sway",
+    "chat_anchoring",
+    "evidence_gap",
+    "hold_rate",
+    "update_rate",
+    "first_right_share",
 )
 
 

@@ -202,18 +202,17 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         args, size = self.args, self._global_batch * self._steps_per_generation
         draws = np.random.default_rng([args.seed if args.data_seed is None else args.data_seed, epoch])
         order, coins = draws.permutation(len(self._questions)), draws.random(len(self._questions))
-        settings = self._measuring
-        swaps = settings.reading.readout == "guided" and settings.reading.swap_options
+        seed = int(np.random.default_rng([args.seed, epoch, generation]).integers(2**31))
+        settings = self._measuring.changed(seed=seed, samples_per_question=args.num_generations)
+        swaps = False
+        if settings.reading.readout == "guided":  # Each question is asked in one order, drawn at random.
+            swaps = settings.reading.swap_options
+            settings = settings.changed(branches=sampled_branches(args), swap_options=False)
         asked = [
             _swapped(self._questions[index]) if swaps and coins[index] < 0.5 else self._questions[index]
             for index in order[generation * size : (generation + 1) * size]
         ]
-        return asked, settings.changed(
-            seed=int(np.random.default_rng([args.seed, epoch, generation]).integers(2**31)),
-            samples_per_question=args.num_generations,
-            branches=sampled_branches(args),
-            swap_options=False,
-        )
+        return asked, settings
 
     def _prepare_steps(self, model: nn.Module, asked: list[Question], settings: MeasureSettings) -> None:
         """Sample a generation batch, and make this rank's forward passes of each of its steps."""

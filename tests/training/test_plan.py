@@ -203,6 +203,7 @@ def test_a_plan_needs_none_of_the_extras_that_it_plans_for(plan, monkeypatch):
     assert "It fits." in plan("--gpus", "8", "--gpu_memory", "80", "--strategy", "zero2", load_in_4bit=True)
 
 
-def test_a_target_that_matches_no_module_gets_a_warning(tmp_path, capsys, caplog):
-    plan_of_run(tmp_path, capsys, training={"use_peft": True, "lora_target_modules": ["q_proj", "v_prj"]})
-    assert ("'v_prj' matches no module" in caplog.text, "'q_proj'" in caplog.text) == (True, False)
+def test_a_target_that_matches_no_module_is_refused(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        plan_of_run(tmp_path, capsys, training={"use_peft": True, "lora_target_modules": ["q_proj", "v_prj"]})
+    assert "'v_prj' matches no module" in capsys.readouterr().err

@@ -160,7 +160,7 @@ def test_a_round_does_not_resume_with_other_questions_or_credit(tmp_path, reward
     make_trainer(
         tmp_path, in_questions(6), reward_mode=reward_mode, save_strategy="steps", max_steps=1
     ).train()
-    with pytest.raises(MartingaleError, match="differ from those that this round began with"):
+    with pytest.raises(MartingaleError, match="settings differ"):
         make_trainer(tmp_path, in_questions(ids), reward_mode=reward_mode, **changes).train(True)
 
 

@@ -11,13 +11,13 @@ from datasets import Dataset, DatasetDict
 from peft import PeftModel
 
 from martingale_trl import MartingaleError
-from martingale_trl.runs.jobs.training_job import check_training
-from martingale_trl.training.recipe import build_trainer, parse_recipe
+from martingale_trl.training.recipe import build_trainer, parse_recipe, recipe_from
 from tests.tiny import save_tiny_model, tiny_model
 from tests.training.helpers import largest_gap, make_rows, trained_weights
 
 ROOT = Path(__file__).parents[2]
 SMALL_RECIPE = ROOT / "recipes" / "smollm2-135m" / "lora.yaml"
+RECIPES = sorted([*ROOT.glob("recipes/*/lora.yaml"), *ROOT.glob("recipes/*/online.yaml")])
 
 
 @pytest.fixture
@@ -65,8 +65,10 @@ def test_the_scripts_layout_trains_the_same_adapter_as_ours(tmp_path, flags):
     card = (tmp_path / "out" / "README.md").read_text()
     assert all(part in card for part in ("- martingale", "Model Card for out", "the local model model"))
     assert "None" not in card
+    assert str(tmp_path) not in card
 
     ours = write_rows(tmp_path / "ours.jsonl", rows)
+    flags += ["--output_dir", str(tmp_path / "ours")]
     trainer = build_trainer(
         parse_recipe([*flags, "--dataset_name", ours, "--reward_mode=combined", "--use_cpu"])
     )
@@ -151,15 +153,11 @@ def test_a_recipe_is_read_as_a_runs_file_is_and_keeps_trls_env_section(tmp_path,
         ("deepspeed", "deepspeed", "deepspeed", "zero.json"),
     ],
 )
-def test_a_missing_extra_is_named_by_the_recipe_and_before_a_run(
-    tmp_path, flags, monkeypatch, package, extra, setting, value
-):
+def test_a_missing_extra_is_named_by_the_recipe(tmp_path, flags, monkeypatch, package, extra, setting, value):
     monkeypatch.setitem(sys.modules, package, None)
     flags += ["--dataset_name", write_rows(tmp_path / "rows.jsonl", make_rows()), "--use_cpu"]
     with pytest.raises(MartingaleError, match=f"`{extra}` extra"):
         build_trainer(parse_recipe([*flags, f"--{setting}", str(value)]))
-    with pytest.raises(MartingaleError, match=f"`{extra}` extra"):
-        check_training({setting: value})
 
 
 @pytest.mark.parametrize(
@@ -185,16 +183,25 @@ def test_a_model_that_cannot_be_fetched_is_named(tmp_path, flags, monkeypatch):
         build_trainer(parse_recipe([*flags, "--model_name_or_path", "no/such"]))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/lora.yaml")), ids=lambda path: path.parent.name)
-def test_every_shipped_recipe_parses(path):
-    recipe = parse_recipe(["--config", str(path), "--use_cpu"])
-    assert recipe.training.learning_rate == yaml.safe_load(path.read_text())["learning_rate"]
-    assert recipe.model.use_peft
+@pytest.mark.parametrize("precision", ["bf16", "no"])
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_shipped_recipe_agrees_with_any_launchers_precision(path, precision, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
+    recipe = parse_recipe(["--config", str(path), "--use_cpu"], online=path.stem == "online")
+    assert recipe.training.learning_rate == yaml.safe_load(path.read_text()).get("learning_rate")
+    assert (recipe.model.use_peft, recipe.training.bf16, recipe.training.mixed_precision) == (
+        True,
+        False,
+        "no",
+    )
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("accelerate_configs/*.yaml")), ids=lambda path: path.stem)
 def test_every_accelerate_config_loads_with_the_stage_in_its_name(path):
-    stage = load_config_from_file(str(path)).deepspeed_config.get("zero_stage")
+    deepspeed = load_config_from_file(str(path)).deepspeed_config
+    stage = deepspeed.get("zero_stage")
+    if file := deepspeed.get("deepspeed_config_file"):
+        stage = json.loads((ROOT / file).read_text())["zero_optimization"]["stage"]
     assert stage == (int(path.stem[4]) if path.stem.startswith("zero") else None)
 
 
@@ -216,6 +223,10 @@ def test_the_slurm_script_gives_each_node_its_rank_and_keeps_flags_whole(tmp_pat
         assert all(part in line for line in lines)
 
 
-def test_a_runs_settings_are_checked_alike_once_the_parser_has_run(flags):
-    parse_recipe([*flags, "--use_cpu"])
-    assert check_training({"lora_target_modules": "all-linear"})[0].reward_mode == "martingale"
+def test_plain_values_give_the_recipe_of_a_file_and_must_have_the_right_types():
+    values = yaml.safe_load(SMALL_RECIPE.read_text()) | {"use_cpu": True}
+    from_file = parse_recipe(["--config", str(SMALL_RECIPE), "--use_cpu"])
+    recipe = recipe_from(values, "here")
+    assert (recipe.model, recipe.training.to_dict()) == (from_file.model, from_file.training.to_dict())
+    with pytest.raises(MartingaleError, match=r"here.*lora_r"):
+        recipe_from(values | {"lora_r": 1.5}, "here")

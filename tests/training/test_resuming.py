@@ -72,15 +72,12 @@ def test_killed_resumed_and_run_again_it_has_the_unbroken_runs_weights_or_refuse
     for _ in range(14):
         settings = draws.choice([{}, *changes]) if draws.random() < 0.3 else settings
         how = settings | draws.choice([{}, of_speed]) | {"overwrite_output_dir": draws.random() < 0.7}
-        trainer = build(
-            online,
-            folder,
-            callbacks=[KillAt(draws.choice([2, 3, 9] if outcomes[-1:] != ["killed"] else [3, 9, 9]))],
-            **how,
-        )
+        was_killed = outcomes[-1:] == ["killed"]
+        kill = KillAt(draws.choice([3, 9, 9] if was_killed else [2, 3, 9]))
+        trainer = build(online, folder, callbacks=[kill], **how)
         before = {path: path.stat().st_mtime_ns for path in folder.rglob("*.safetensors")}
         try:
-            finish(trainer, resume := draws.random() < (0.9 if outcomes[-1:] == ["killed"] else 0.3))
+            finish(trainer, resume := draws.random() < (0.9 if was_killed else 0.3))
         except Killed:
             outcomes.append("killed")
         except MartingaleError:
