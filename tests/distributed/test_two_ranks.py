@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from martingale_trl.training import plan
 from tests.distributed.scenarios import (
@@ -23,7 +22,7 @@ from tests.distributed.scenarios import (
     save_models,
     scenario_trainer,
 )
-from tests.training.helpers import largest_gap, trained_weights
+from tests.training.helpers import largest_gap, saved_weights, trained_weights
 
 ROOT = Path(__file__).parents[2]
 SHARDED = ("zero3", "fsdp2")
@@ -89,12 +88,6 @@ def launch(kind, models, output, runs):
 
 def reports(output, run):
     return [json.loads((output / f"{run}.rank{rank}.json").read_text()) for rank in range(RANKS)]
-
-
-def saved_weights(folder):
-    if (folder / "adapter_config.json").exists():
-        return trained_weights(AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True))
-    return trained_weights(AutoModelForCausalLM.from_pretrained(folder))
 
 
 @pytest.mark.parametrize("run", EXACT_RUNS)

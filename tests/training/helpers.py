@@ -3,9 +3,11 @@ from itertools import accumulate
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM
 
 from martingale_trl import MartingaleConfig, MartingaleTrainer
+from martingale_trl.backends.adapters import adapter_base
 from tests.tiny import tiny_model, tiny_tokenizer
 
 
@@ -106,6 +108,14 @@ def make_trainer(folder, rows=None, model=None, **settings):
 
 def trained_weights(model):
     return {name: w.detach().clone() for name, w in model.named_parameters() if w.requires_grad}
+
+
+def saved_weights(folder):
+    """Of an adapter or a whole model, as the libraries load it."""
+    if not (folder / "adapter_config.json").exists():
+        return trained_weights(AutoModelForCausalLM.from_pretrained(folder))
+    base = AutoModelForCausalLM.from_pretrained(adapter_base(str(folder)))
+    return trained_weights(PeftModel.from_pretrained(base, folder, is_trainable=True))
 
 
 def weights_after(folder, rows=None, **settings):

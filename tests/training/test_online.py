@@ -30,7 +30,7 @@ from tests.training.guided_model import (
     save_numerate_model,
     watch_sampling,
 )
-from tests.training.helpers import largest_gap, trained_weights
+from tests.training.helpers import largest_gap, saved_weights, trained_weights
 
 ROOT = Path(__file__).parents[2]
 EVERYTHING = {
@@ -99,10 +99,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
         process.send_signal(signal.SIGKILL)
     assert not (tmp_path / "killed/adapter_config.json").exists()
     assert start("killed", "--resume_from_checkpoint", "true").wait() == start("whole").wait() == 0
-    killed, whole = (
-        trained_weights(AutoPeftModelForCausalLM.from_pretrained(tmp_path / name, is_trainable=True))
-        for name in ("killed", "whole")
-    )
+    killed, whole = (saved_weights(tmp_path / name) for name in ("killed", "whole"))
     assert largest_gap(killed, whole) == 0
     # A checkpoint waits for the end of its generation batch, and holds no text.
     saved = sorted(int(path.name.partition("-")[2]) for path in (tmp_path / "whole").glob("checkpoint-*"))
