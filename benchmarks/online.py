@@ -79,7 +79,7 @@ def main() -> None:
                 peft_config=LoraConfig(**lora),
                 callbacks=[timer := StepTimer()],
             )
-            sampling = timed_calls(trainer, "_sample")
+            sampling = timed_calls(trainer, "_prepare_steps")
             trainer.train()
             ours[name] = timer.seconds, fmean(sampling[1:])
 

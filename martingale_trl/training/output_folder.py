@@ -147,7 +147,7 @@ def _results(folder: Path) -> dict[Path, int]:
 def hide_local_base(folder: Path) -> None:
     """A saved adapter names a local base model without its absolute path, which would go wherever it goes.
 
-    The config keeps a name that PEFT finds from the working folder, if there is one. The way from the
+    The config keeps a name that PEFT finds from the working folder, if the base is near. The way from the
     adapter to its base is in a file of its own, which our loaders read and no push uploads.
     """
     if not (file := folder / "adapter_config.json").exists():
@@ -157,8 +157,9 @@ def hide_local_base(folder: Path) -> None:
         return
     (folder / _BASE_FILE).write_text(os.path.relpath(base.resolve(), folder.resolve()), encoding="utf-8")
     if base.is_absolute():
-        is_below = base.is_relative_to(Path.cwd()) and Path.cwd() != Path(base.anchor)
-        config["base_model_name_or_path"] = str(base.relative_to(Path.cwd())) if is_below else base.name
+        # A way that climbs to near the root would spell out the absolute path again.
+        is_near = len(Path(os.path.commonpath([base, Path.cwd()])).parts) > 2
+        config["base_model_name_or_path"] = os.path.relpath(base) if is_near else base.name
         file.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
     if (folder / "README.md").exists():
         card = ModelCard.load(folder / "README.md")

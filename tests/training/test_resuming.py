@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
@@ -224,6 +225,15 @@ def test_an_adapter_holds_no_absolute_path_and_finds_its_base_after_a_move(tmp_p
     shutil.rmtree(tmp_path / "after/my models")
     with pytest.raises(MartingaleError, match="base_model_name_or_path"):
         make_trainer(tmp_path / "next", model=str(tmp_path / "after/out"))
+
+
+def test_peft_alone_finds_a_base_that_is_near_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    trainer = finish(make_trainer("out", model=save_tiny_model(tmp_path / "base"), peft_config=lora()))
+    loaded = AutoPeftModelForCausalLM.from_pretrained("out", is_trainable=True)
+    assert loaded.active_peft_config.base_model_name_or_path == "../base"
+    assert largest_gap(trained_weights(loaded), trained_weights(trainer.model)) == 0
 
 
 @pytest.mark.parametrize("limit", [100, 6_000, 40_000])
