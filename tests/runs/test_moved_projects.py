@@ -53,7 +53,19 @@ def how(request, original, tmp_path, monkeypatch):
     return request.param
 
 
-def test_later_rounds_train_on_the_configured_model(project, finished, calls, how):
+@pytest.fixture
+def old_adapters(how):
+    """As releases 0.1.0 and 0.2.0 saved them: with only the full path of their base."""
+    for note in list(Path().rglob("_base_model")):
+        note.unlink()
+
+
+def test_an_adapter_finds_the_model_that_came_with_it(project, calls, how):
+    result = run(Path("new"), project | QUICK)
+    assert (result["rounds"][0]["training"]["logprob_gap"]["gap"] < 1e-5, result["warnings"]) == (True, [])
+
+
+def test_later_rounds_train_on_the_configured_model(project, finished, calls, old_adapters):
     [warning] = run(FOLDER, project, rounds=1)["warnings"]
     assert f"Load it on {Path('model').resolve()}" in warning
 
@@ -67,7 +79,7 @@ def test_later_rounds_train_on_the_configured_model(project, finished, calls, ho
     assert "original" not in (FOLDER / "receipt.json").read_text()
 
 
-def test_a_starting_adapter_goes_with_its_project(project, calls, capsys, caplog, how):
+def test_a_starting_adapter_goes_with_its_project(project, calls, capsys, caplog, how, old_adapters):
     quick = project | QUICK
     assert run(FROM_ADAPTER, quick, rounds=2)["rounds"][1]["training"]["logprob_gap"]["gap"] < 1e-5
 

@@ -19,6 +19,7 @@ from martingale_trl.runs.jobs import training_job
 from martingale_trl.runs.publishing.hub import push_run
 from martingale_trl.runs.run_config import HubSettings, RunConfig
 from martingale_trl.runs.storage.folder import read_json, write_json
+from martingale_trl.training.checkpoints import stored_settings
 from martingale_trl.training.config import MartingaleConfig
 from tests.runs.fake_hub import serving_hub
 from tests.runs.offline_wandb import history, offline_wandb
@@ -81,6 +82,11 @@ def test_the_receipt_agrees_with_the_files(finished):
     assert {"torch", "trl"} <= receipt["versions"].keys()
     page = (finished / "report/report.html").read_text()
     assert all(text in page for text in ("Verdict: improved", "2 (chosen)", receipt["model_revision"]))
+
+
+def test_a_training_stage_keeps_the_settings_that_the_file_left_to_the_trainer(finished):
+    stored = stored_settings(finished / "round-1/training")["settings"]
+    assert (stored["reward_mode"], stored["max_length"]) == ("martingale", 4096)
 
 
 def test_a_hub_models_revision_is_the_commit_that_main_pointed_to(tmp_path, monkeypatch):

@@ -31,8 +31,9 @@ from martingale_trl.runs.run_config import SamplerCheck, TrainingJob
 from martingale_trl.runs.setup.checks import Checked
 from martingale_trl.runs.setup.preflight import Prepared
 from martingale_trl.runs.storage.folder import TrainingFolder, read_json, write_json
+from martingale_trl.runs.storage.inputs import recordable
 from martingale_trl.training.batches import Schedule
-from martingale_trl.training.checkpoints import last_complete_checkpoint
+from martingale_trl.training.checkpoints import config_settings, last_complete_checkpoint, store_settings
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
 from martingale_trl.training.dataset import PreparedDataset
 from martingale_trl.training.logprob_gap import LogprobGap, measure_gap, rows_with_logprobs
@@ -96,7 +97,7 @@ def train(job: TrainingJob, draft: Path) -> dict[str, Any]:
 def _starting_point(job: TrainingJob) -> Iterator[str]:
     """The name to give the trainer, which loads an adapter on the base that the adapter's config names.
 
-    In a project that was copied or moved, that is the old place. The stored adapter must stay as it is, since
+    In a moved project, an old adapter names the old place. The stored adapter must stay as it is, since
     stages know it by its hash, so the trainer gets links to its files beside a corrected config.
     """
     if job.adapter is None or adapter_base(job.adapter) == job.model:
@@ -104,7 +105,7 @@ def _starting_point(job: TrainingJob) -> Iterator[str]:
         return
     with TemporaryDirectory() as links:
         for file in Path(job.adapter).iterdir():
-            if file.name != "adapter_config.json":
+            if file.name not in ("adapter_config.json", "_base_model"):
                 Path(links, file.name).symlink_to(file)
         config = read_adapter_config(job.adapter) | {"base_model_name_or_path": job.model}
         Path(links, "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
@@ -141,6 +142,8 @@ def _train(job: TrainingJob, start: str, folder: TrainingFolder) -> dict[str, An
     trainer.save_model(str(folder.model))
     if args.should_save:
         trainer.state.save_to_json(str(folder.trainer_state))
+        # Whole, with the defaults that the trainer chose, since the checkpoints are about to be removed.
+        store_settings(folder.path, recordable(config_settings(args)), defaults={})
     usages = gather_object([process_usage()])
     facts |= usages[0] | highest_peaks(usages)
     facts["logprob_gap"] = read_json(folder.logprob_gap) if folder.logprob_gap.exists() else None

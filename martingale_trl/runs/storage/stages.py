@@ -23,15 +23,7 @@ from typing import Any
 from martingale_trl.data.fingerprints import changed_settings, fingerprint
 from martingale_trl.errors import MartingaleError
 from martingale_trl.runs.storage.folder import JOB_PREFIX, RunFolder, read_json, read_versioned, write_json
-from martingale_trl.runs.storage.inputs import (  # noqa: F401
-    file_hash,
-    model_inputs,
-    policy_inputs,
-    readout_inputs,
-    recordable,
-    rows_hash,
-    weight_hashes,
-)
+from martingale_trl.runs.storage.inputs import recordable
 from martingale_trl.runs.storage.migration import upgraded_inputs
 
 logger = logging.getLogger(__name__)
