@@ -10,6 +10,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
+from martingale_trl.training.checkpoints import all_checkpoints
 from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings
 from martingale_trl.training.models import Model, vocab_size
 from martingale_trl.training.sharding import shards_weights
@@ -28,7 +29,7 @@ def refuse_unworkable(
     require_extras(args, quantizes=isinstance(quantization, BitsAndBytesConfig))
     _check_quantization(model, adapter, quantization, args)
     _check_trainable(model, adapter)
-    _check_output_dir(model, adapter, Path(args.output_dir))
+    _check_output_dir(model, adapter, Path(args.output_dir), args.overwrite_output_dir)
     if args.push_to_hub:
         refuse_to_upload_rows(Path(args.output_dir))
     if ref_model is not None and isinstance(args, MartingaleConfig):
@@ -104,8 +105,11 @@ def _check_trainable(model: str | Model, adapter: PeftConfig | None) -> None:
         )
 
 
-def _check_output_dir(model: str | Model, adapter: PeftConfig | None, output_dir: Path) -> None:
-    if isinstance(model, str) and Path(model).resolve() == output_dir.resolve():
+def _check_output_dir(
+    model: str | Model, adapter: PeftConfig | None, output_dir: Path, overwrites: bool
+) -> None:
+    replaced = [output_dir, *(all_checkpoints(output_dir) if overwrites else [])]
+    if isinstance(model, str) and Path(model).resolve() in [folder.resolve() for folder in replaced]:
         raise MartingaleError(f"saving would overwrite the starting model in {model}. Set a new output_dir.")
     # With both kinds in one folder, loaders would pick the adapter, however old.
     other_kind = "adapter_config.json" if adapter is None else "config.json"

@@ -219,6 +219,9 @@ def test_an_adapter_holds_no_absolute_path_and_finds_its_base_after_a_move(tmp_p
     finish(first)
     files = [path for path in (tmp_path / "before/out").rglob("*") if path.is_file()]
     assert [path for path in files if tmp_path.name.encode() in path.read_bytes()] == []
+    out = tmp_path / "before/out"
+    with pytest.raises(MartingaleError, match="overwrite the starting model"):
+        make_trainer(out, model=str(out / "checkpoint-1"), overwrite_output_dir=True)
     (tmp_path / "before").rename(tmp_path / "after")
     second = make_trainer(tmp_path / "next", model=str(tmp_path / "after/out"))
     assert largest_gap(trained_weights(first.model), trained_weights(second.model)) == 0
