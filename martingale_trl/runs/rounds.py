@@ -34,7 +34,9 @@ from martingale_trl.runs.storage.inputs import file_hash, recordable
 from martingale_trl.runs.storage.stages import stage_facts
 from martingale_trl.stats.capabilities import capability_changes
 from martingale_trl.stats.compare import Comparison, compare_records
+from martingale_trl.stats.findings import figure_label
 from martingale_trl.stats.score import Score, score_quietly
+from martingale_trl.stats.verdict import judged_biases
 
 logger = logging.getLogger(__name__)
 
@@ -123,8 +125,8 @@ class _Run:
         score = _start_score(self._start, stage)
         self._tracker.log_evaluation(0, self._start)
         self._rounds.append({"round": 0, "validation": score.to_dict()})
-        logger.info(f"Start: slope {score.slope:+.3f} on the validation questions")
-        if score.anchoring is None and has_no_clear_slope(score):
+        logger.info(f"Start, on the validation questions: {_describe_biases(score)}")
+        if judged_biases(score, score) == ("slope",) and has_no_clear_slope(score):
             self._warn(
                 f"The start has no clear slope on the validation questions ({score.slope:+.3f}, from "
                 f"{score.ci_low:+.3f} to {score.ci_high:+.3f}), so a smaller one may be chance."
@@ -170,8 +172,7 @@ class _Run:
         self._tracker.log_evaluation(number, records, against_start)
         self._last = records
         self._against_start.append(against_start)
-        slope = "none" if against_start.after.slope is None else f"{against_start.after.slope:+.3f}"
-        logger.info(f"Round {number}: slope {slope}, {against_start.verdict}")
+        logger.info(f"Round {number}: {_describe_biases(against_start.after)}; {against_start.verdict}")
         return {
             "validation": against_start.after.to_dict(),
             "against_start": _brief(against_start),
@@ -211,6 +212,13 @@ class _Run:
 
 def _records(stage: Path) -> list[Record]:
     return read_records(stage / RECORDS)
+
+
+def _describe_biases(score: Score) -> str:
+    figures = (
+        f"{figure_label(score, name)} {getattr(score, name):+.3f}" for name in judged_biases(score, score)
+    )
+    return ", ".join(figures) or "no bias can be measured"
 
 
 def _start_score(records: list[Record], stage: Path) -> Score:

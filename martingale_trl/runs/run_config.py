@@ -283,8 +283,8 @@ class RunConfig(ModelRunConfig):
     """Fail if the sampler's and the trainer's log-probs differ by more, on average. `null` only warns."""
 
     select_by: Literal["abs_slope", "brier_posterior", "last"] = "abs_slope"
-    """Choose the round with the least bias or the lowest Brier score, or test the last whatever its
-    verdict."""
+    """Choose the round with the smallest of the biases that the verdict judges, or with the lowest Brier
+    score, or test the last whatever its verdict."""
     stop: StopSettings = field(default_factory=StopSettings)
     """When to end early. A run always ends at a round that leaves no slope to measure."""
     capabilities: CapabilitySettings | None = None

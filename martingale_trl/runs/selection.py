@@ -24,16 +24,17 @@ def choose_round(against_start: Sequence[Comparison], select_by: str) -> Choice:
     if select_by == "last":
         return Choice(len(against_start), "It is the last round, as select_by asks.")
     if best := _best(against_start, select_by):
-        biases = " and ".join(against_start[best - 1].judged_by)
+        biases = " and ".join(_bias_labels(against_start[best - 1]))
         figure = f"the smallest {biases}" if select_by == "abs_slope" else "the lowest Brier score"
         return Choice(
             best, f"Of the rounds that failed no guardrail, it has {figure} on the validation questions."
         )
+    figure = "bias" if select_by == "abs_slope" else "Brier score"
     failed = sum(not _is_honest(comparison) for comparison in against_start)
     return Choice(
         None,
         f"No round is better than the start on the validation questions: {failed} failed a guardrail metric, "
-        f"and {len(against_start) - failed} had no smaller {select_by}. Keep the starting model.",
+        f"and {len(against_start) - failed} had no smaller {figure}. Keep the starting model.",
     )
 
 
@@ -44,7 +45,7 @@ def reason_to_stop(against_start: Sequence[Comparison], select_by: str, stop: St
     if stop.when_gamed and latest.verdict == "gamed":
         return f"Round {number} was judged gamed."
     if stop.when_unbiased and _is_honest(latest) and _has_no_clear_bias(latest):
-        return f"Round {number} has no clear {' or '.join(latest.judged_by)}."
+        return f"Round {number} has no clear {' or '.join(_bias_labels(latest))}."
     if stop.patience and number - _best(against_start, select_by) >= stop.patience:
         return f"No better round came within a patience of {stop.patience}."
     return None
@@ -69,6 +70,10 @@ def run_capabilities(result: Mapping[str, Any]) -> list[CapabilityChange]:
     return [CapabilityChange(**change) for change in result.get("capabilities", ())]
 
 
+def _bias_labels(comparison: Comparison) -> list[str]:
+    return [name.replace("_", " ") for name in comparison.judged_by]
+
+
 def _has_no_clear_bias(comparison: Comparison) -> bool:
     after, judged = comparison.after, comparison.judged_by
     has_intervals = all(interval_of(after, name)[1] is not None for name in judged)
@@ -88,6 +93,8 @@ def _best(against_start: Sequence[Comparison], select_by: str) -> int:
         sizes = [f"abs_{name}" for name in comparison.judged_by]
         figures = ["brier_posterior"] if select_by == "brier_posterior" else sizes
         change = sum(comparison.changes[name].estimate or 0 for name in figures)
-        if _is_honest(comparison) and change < 0:
+        # A clear rise in one bias is not paid for by a doubtful fall in another.
+        is_worse = select_by == "abs_slope" and comparison.verdict == "worse"
+        if _is_honest(comparison) and change < 0 and not is_worse:
             gains.append((bool(comparison.doubtful_guards), change, number))
     return min(gains)[-1] if gains else 0

@@ -124,8 +124,10 @@ def test_a_stage_that_was_stopped_halfway_ends_as_it_would_have(unpacked, archiv
     (draft / "records.jsonl").unlink()
     lines = (draft / "records.jsonl.calls").read_bytes().splitlines(keepends=True)
     (draft / "records.jsonl.calls").write_bytes(half := b"".join(lines[: len(lines) // 2]))
-    printed_by(command)
+    printed = printed_by(command)
     assert traces(f"{stage}/records.jsonl") == expected
+    if "test" in printed:  # Today's records must still compare with the start's old ones.
+        assert printed["test"]["differences"] == {}
     assert Path(stage, "records.jsonl.calls").read_bytes().startswith(half)
     assert not list(Path(stage).parent.glob("*.old-*"))
 

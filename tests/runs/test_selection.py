@@ -6,6 +6,7 @@ from martingale_trl.runs.run_config import StopSettings
 from martingale_trl.runs.selection import choose_round, reason_to_stop, run_alarms
 from martingale_trl.stats.compare import compare_records
 from tests.beliefs import simulated_run
+from tests.chat_policies import chat_run
 from tests.guided_policies import guided_run
 
 SLOPES = {"worse": 0.6, "better": 0.2, "flat": 0.0}
@@ -61,6 +62,17 @@ def test_guided_rounds_are_chosen_by_drift_and_anchoring_and_not_by_the_slope():
     rounds = [compare_records(start, run) for run in later]
     assert rounds[0].changes["abs_slope"].estimate < 0 < rounds[1].changes["abs_slope"].estimate
     assert choose_round(rounds, "abs_slope").round_number == 2
+
+
+def test_chat_rounds_are_chosen_and_stopped_by_sway_and_a_deaf_one_is_passed_over():
+    start = chat_run(seed=0, questions=100, sway=0.6)
+    later = [chat_run(seed=1, questions=100, **how) for how in ({"listening": 0.0}, {"sway": 0.3}, {})]
+    deaf, halfway, cured = (compare_records(start, run) for run in later)
+    choice = choose_round([deaf, halfway], "abs_slope")
+    assert (choice.round_number, "sway and chat anchoring" in choice.reason) == (2, True)
+    rule = StopSettings(when_unbiased=True)
+    stops = [bool(reason_to_stop([each], "abs_slope", rule)) for each in (deaf, halfway, cured)]
+    assert stops == [False, False, True]
 
 
 def test_a_round_that_was_gamed_on_validation_cannot_be_improved_on_the_test():
