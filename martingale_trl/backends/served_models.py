@@ -1,6 +1,7 @@
 """What a server calls our model, which adapters it holds for us, and what its chat template writes."""
 
 import json
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,6 +31,9 @@ _NEUTRAL_SAMPLING: dict[str, dict[str, Any]] = {
 }
 # A trainer that samples ahead uses two, and an evaluation beside it a third.
 _ADAPTERS_KEPT = 3
+_BLAMES_THE_SETUP = re.compile(
+    r"lora.rank|not enabled|lora_manager|not.?found|no such|permission", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,17 +98,17 @@ class Server:
             )
         if self.base().engine == "vllm":
             refuse_what_vllm_ignores(adapter)
-        try:
-            self._ask_about_adapter("load_lora_adapter", {"lora_name": name, "lora_path": adapter})
-        except (Rejected, RowFailure) as failure:
-            detail = failure.detail if isinstance(failure, Rejected) else str(failure)
-            if "already" not in detail:
-                raise MartingaleError(
-                    f"{self._client.base_url} did not load the adapter {adapter}: {detail}. The server must "
-                    "be able to read that path, and run with --enable-lora and a --max-lora-rank as high as "
-                    "the adapter's; vLLM also needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
-                ) from None
+        if (refusal := self._refusal_to_load(name, adapter)) and "already" not in refusal:
+            raise self._not_loaded(adapter, refusal)
         self._listed[name] = {}
+
+    def try_loading(self, adapter: str) -> None:
+        """Tests the server's flags and its view of the path. It need not make sense of the weights."""
+        name = f"martingale-check-{adapter_version(adapter)}"
+        if (refusal := self._refusal_to_load(name, adapter)) is None:
+            self.unload_adapter(name)
+        elif _BLAMES_THE_SETUP.search(refusal):
+            raise self._not_loaded(adapter, refusal)
 
     def reload_adapter(self, served: ServedModel, adapter: str) -> None:
         """For a server that was restarted during the job."""
@@ -127,6 +131,20 @@ class Server:
         if self.base().engine == "llamacpp":
             return len(self._ask("tokenize", {"content": text, "add_special": True})["tokens"])
         return len(self._ask("tokenize", {"prompt": text, "add_special_tokens": False})["tokens"])
+
+    def _refusal_to_load(self, name: str, adapter: str) -> str | None:
+        try:
+            self._ask_about_adapter("load_lora_adapter", {"lora_name": name, "lora_path": adapter})
+        except (Rejected, RowFailure) as failure:
+            return failure.detail if isinstance(failure, Rejected) else str(failure)
+        return None
+
+    def _not_loaded(self, adapter: str, refusal: str) -> MartingaleError:
+        return MartingaleError(
+            f"{self._client.base_url} did not load the adapter {adapter}: {refusal}. The server must be able "
+            "to read that path, and run with --enable-lora and a --max-lora-rank as high as the adapter's; "
+            "vLLM also needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+        )
 
     def _find_base(self) -> ServedModel:
         try:

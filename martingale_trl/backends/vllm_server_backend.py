@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from safetensors.numpy import save_file
 
 from martingale_trl.backends.adapters import share_with_server
@@ -55,13 +56,9 @@ class VllmServerBackend(TokenizingBackend, OpenAIBackend):
         if temperature not in (0, 1):
             self._require_tempered_logprobs(served)
         Path(folder).mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix="_adapter-", dir=Path(folder).resolve()) as empty:
-            config = {"peft_type": "LORA", "r": lora_rank, "lora_alpha": 1, "target_modules": ["q_proj"]}
-            Path(empty, "adapter_config.json").write_text(json.dumps(config))
-            save_file({}, Path(empty, "adapter_model.safetensors"))
-            share_with_server(empty)
-            self._server.load_adapter(name := f"martingale-check-{secrets.token_hex(4)}", empty)
-            self._server.unload_adapter(name)
+        with TemporaryDirectory(prefix="_adapter-", dir=Path(folder).resolve()) as adapter:
+            _save_adapter_of_no_layer(Path(adapter), lora_rank)
+            self._server.try_loading(adapter)
         return served
 
     def generate(
@@ -156,6 +153,17 @@ class VllmServerBackend(TokenizingBackend, OpenAIBackend):
                 "--logprobs-mode processed_logprobs."
             )
         self._known_to_temper.set()
+
+
+def _save_adapter_of_no_layer(folder: Path, rank: int) -> None:
+    """vLLM takes it without our knowing the model's shapes."""
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 1, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    weights = {
+        f"base_model.model.none.o_proj.lora_{x}.weight": np.zeros((rank, rank), "float32") for x in "AB"
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    share_with_server(folder)
 
 
 BACKEND = VllmServerBackend
