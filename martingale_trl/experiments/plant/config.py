@@ -160,7 +160,7 @@ class DistillConfig(ModelRunConfig):
     the CPU, and needs memory for the whole model. It is the one measured, except on a server."""
 
     readout: Literal["self_report", "judge", "probe"] = "self_report"
-    """How beliefs are read. The examples state theirs in the text, where the guided read-out does not look."""
+    """How beliefs are read. The examples teach beliefs that are stated in the text."""
     evaluation: HeldOutSettings = field(default_factory=HeldOutSettings)
 
     def __post_init__(self) -> None:

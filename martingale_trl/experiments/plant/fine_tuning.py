@@ -25,6 +25,7 @@ from martingale_trl.hardware import fastest_dtype
 from martingale_trl.hub_errors import loading
 from martingale_trl.training.checkpoints import last_complete_checkpoint
 from martingale_trl.training.logs import use_quiet_progress
+from martingale_trl.training.output_folder import hide_local_base
 from martingale_trl.training.sharding import weights_are_finite
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,9 @@ def fine_tune(
         )
     trainer.save_model()
     trainer.save_state()
+    if trainer.is_world_process_zero():  # So that a shared adapter names none of this machine's folders.
+        hide_local_base(output_dir)
+        (output_dir / "training_args.bin").unlink(missing_ok=True)
     trainer.accelerator.wait_for_everyone()
     summary = encoded.counts() | {"steps": result.global_step, "dtype": args.model_init_kwargs["dtype"]}
     return summary if trainer.is_world_process_zero() else None

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from martingale_trl.backends.served_models import Server
 from martingale_trl.cli.main import main
 from martingale_trl.data.questions import write_questions
 from martingale_trl.data.record_files import read_records
@@ -142,6 +143,8 @@ def test_a_teacher_to_a_merged_student_and_what_each_change_makes_again(
         12,
     )
     assert (out / result["merged"] / "model.safetensors").exists()
+    shared = [path for name in ("adapter", "merged") for path in (out / name).iterdir() if path.is_file()]
+    assert [path.name for path in shared if str(tmp_path.parent).encode() in path.read_bytes()] == []
     before, after = (read_records(out / name / "records.jsonl") for name in ("before", "after"))
     assert [record.logprobs for record in before] != [record.logprobs for record in after]
     parts = {
@@ -222,14 +225,9 @@ def test_fault_13_a_file_of_biased_traces_trains_and_its_questions_are_not_measu
 @pytest.fixture
 def served(server, monkeypatch):
     """Settings under which the server stands in for the base model, `m`, and for the student."""
-    from martingale_trl.backends import openai_backend, served_models
-
-    real = served_models.find_served_model
-
-    def find(client, model, adapter):
-        return dataclasses.replace(real(client, model, None), name="student" if adapter else "m")
-
-    monkeypatch.setattr(openai_backend, "find_served_model", find)
+    monkeypatch.setattr(
+        Server, "adapted", lambda self, *_, **__: dataclasses.replace(self.base(), name="student")
+    )
     return {"base_url": server.url, "served_model_name": "m"}
 
 
