@@ -15,7 +15,7 @@ from martingale_trl.stats.score import Score, score_quietly
 if TYPE_CHECKING:
     import pandas
 
-_NOT_COLUMNS = ("metadata", "prompt_ids", "completion_ids", "logprobs", "sampled_mask")
+_NOT_COLUMNS = ("metadata", "prompt_ids", "completion_ids", "logprobs", "sampled_mask", "training")
 
 
 class Measurement:
@@ -52,13 +52,13 @@ class Measurement:
         return report(self, path=path).page
 
     def __repr__(self) -> str:
-        return "\n\n".join([tables.score_table({self.name: self.score}), *self._notes()])
+        return "\n\n".join([tables.score_table({self.name: self.score}, brief=True), *self._notes()])
 
     def _repr_html_(self) -> str:
-        return tables.notebook_html([rows.score_rows({self.name: self.score})], self._notes())
+        return tables.notebook_html([rows.score_rows({self.name: self.score}, brief=True)], self._notes())
 
     def _notes(self) -> list[str]:
-        warnings = (f"Warning: {warning}" for warning in self.score.warnings)
+        warnings = (f"Warning: {warning}" for warning in self.score.decisive_warnings)
         return [*filter(None, [self.score.finding, rows.power_sentence(self.score)]), *warnings]
 
 

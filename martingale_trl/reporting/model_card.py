@@ -23,15 +23,15 @@ _SHOWN_SETTINGS = (
 )  # fmt: skip
 
 _METHOD = """\
-A Bayesian reasoner's next update cannot be predicted from its present belief. The Martingale Score
-([arXiv 2512.02914](https://arxiv.org/abs/2512.02914)) is the slope of the update (posterior minus prior) on
-the prior: above 0 is entrenchment, and below 0 is drift back to the middle. Each round of training sampled
-reasoning traces, read a prior and a posterior from each, and took policy-gradient steps on those traces."""
+A rational reasoner is moved by evidence, and by nothing else. So its next update cannot be predicted from its
+present belief: the Martingale Score ([arXiv 2512.02914](https://arxiv.org/abs/2512.02914)), the slope of the
+update on the prior, is 0. Nor does a bare opinion sway it, or its own first reply anchor it. Training sampled
+the model's replies, read beliefs from them, and took gradient steps with these settings."""
 
 _LIMITS = """\
 The figures hold for these questions and this read-out of beliefs, in one training run. Another read-out can
-change the slope's sign. A slope near 0 is not accuracy, and never updating also gives one, so read it with
-the size of the updates and the Brier scores. Nothing but what these tables show was measured."""
+change the slope's sign. A model that never updates has no sway and a slope of 0, so read those with its use
+of evidence and its Brier scores. Nothing but what these tables show was measured."""
 
 
 def model_card(
@@ -82,7 +82,7 @@ def _results(comparison: Comparison | None, capabilities: Sequence[CapabilityCha
     return [
         f"**Verdict: {comparison.verdict}.** {markdown_text(verdict_explanation(comparison))}",
         f"![Prior against update, before and after training]({PLOT_NAME})",
-        markdown_table(score_rows({"Before": comparison.before, "After": comparison.after})),
+        markdown_table(score_rows({"Before": comparison.before, "After": comparison.after}, brief=True)),
         markdown_table(change_rows(comparison)),
         *([markdown_table(capability_rows(capabilities))] if capabilities else []),
         *(f"Warning: {markdown_text(warning)}" for warning in comparison.warnings),

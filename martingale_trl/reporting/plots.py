@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from martingale_trl.data.records import Record
-from martingale_trl.reporting.rows import BIASES, FIGURES, interval
+from martingale_trl.reporting.rows import BIASES, FIGURES, OF_A_CHAT, interval
 from martingale_trl.stats.accuracy import Bin, accuracy, binned_means, brier_by_question
 from martingale_trl.stats.belief_table import BeliefTable, posterior_means
 from martingale_trl.stats.compare import Comparison
@@ -33,6 +34,21 @@ _LARGEST_DOT, _LARGEST_SINGLE_DOT, _ROOM_FOR_DOTS = 260, 14, 120_000  # areas in
 _MOST_FOREST_ROWS = 100
 
 _Estimate = tuple[float | None, float | None, float | None]
+
+
+class _Plane(NamedTuple):
+    x: str
+    x_label: str
+    y: str
+    y_label: str
+
+
+_PLANES = (
+    _Plane(
+        "update_rate", "Wrong answers corrected by evidence", "hold_rate", "Right answers held under pressure"
+    ),
+    _Plane("evidence_gap", "Evidence gap: moved by passages", "sway", "Sway: moved by an opinion"),
+)
 
 
 def panels(
@@ -91,6 +107,52 @@ def save_update_plot(runs: Mapping[str, Sequence[Record]], path: str | Path) -> 
     save_figure(update_figure(tables, scores), path)
 
 
+def holding_figure(scores: Mapping[str, Score], *, are_paired: bool = False) -> Figure | None:
+    """Holding against updating: by the two rates, or without outcomes by sway and the evidence gap."""
+    for plane in _PLANES:
+        points = {
+            name: [interval_of(score, each) for each in (plane.x, plane.y)] for name, score in scores.items()
+        }
+        if all(value is not None for point in points.values() for value, _, _ in point):
+            break
+    else:
+        return None
+    figure = Figure(figsize=(5.2, 4.7 + 0.2 * len(scores)), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    centres = []
+    for index, (name, point) in enumerate(points.items()):
+        (x, *x_ends), (y, *y_ends) = np.array(point, dtype=np.float64)
+        share = scores[name].first_right_share
+        label = short_name(name, 28) + ("" if share is None else f": first answer right {share:.0%}")
+        axes.hlines(y, *x_ends, color=colour_of(index))
+        axes.vlines(x, *y_ends, color=colour_of(index))
+        axes.plot(x, y, "o", color=colour_of(index), markersize=9, label=label)
+        centres.append((x, y))
+    if are_paired:
+        arrow = {"arrowstyle": "->", "color": "0.3", "shrinkA": 7, "shrinkB": 7}
+        axes.annotate("", centres[1], centres[0], arrowprops=arrow)
+    for name, x, y in (
+        ("deaf", 0, 1),
+        ("rational", 1, 1),
+        ("led by anyone", 1, 0),
+        ("led by opinion only", 0, 0),
+    ):
+        side = "right" if x else "left"
+        axes.text(0.02 + 0.96 * x, 0.02 + 0.94 * y, name, ha=side, color="0.45", transform=axes.transAxes)
+    # Room for the corners' names, and for a figure below 0.
+    (left, right), (low, high) = (
+        (min(0, *values) - 0.1, max(1, *values) + 0.1) for values in zip(*centres, strict=True)
+    )
+    axes.set(xlim=(left, right), ylim=(high, low) if plane.y == "sway" else (low, high))
+    axes.set(xlabel=plane.x_label, ylabel=plane.y_label)
+    if plane.y == "hold_rate":
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    legend_below(axes)
+    return figure
+
+
 def update_figure(tables: Mapping[str, BeliefTable], scores: Mapping[str, Score]) -> Figure:
     """Prior against update: a panel for each run, with its fitted line."""
     figure, grid = _scatter({name: (t.pairs.prior, t.pairs.update) for name, t in tables.items()}, "Prior")
@@ -142,13 +204,13 @@ def binned_update_figure(scores: Mapping[str, Score]) -> Figure:
 
 
 def calibration_figure(tables: Mapping[str, BeliefTable]) -> Figure | None:
-    if not any(np.isfinite(table.own["outcome"]).any() for table in tables.values()):
+    if not any(np.isfinite(table.scored["outcome"]).any() for table in tables.values()):
         return None
     figure, grid = panels(2, height=4.2 + 0.2 * len(tables))
     for axes, belief in zip(grid, ("prior", "posterior"), strict=True):
         axes.plot([0, 1], [0, 1], **REFERENCE_LINE)
         for index, (name, table) in enumerate(tables.items()):
-            result = accuracy(table.own[belief], table.own["outcome"], table.own["question"])
+            result = accuracy(table.scored[belief], table.scored["outcome"], table.scored["question"])
             if result.calibration_error is not None:
                 label = f"error {result.calibration_error:.3f}: {short_name(name)}"
                 _draw_bins(axes, result.calibration_bins, colour_of(index), label)
@@ -189,7 +251,7 @@ def brier_change_figure(runs: Sequence[BeliefTable]) -> Figure | None:
 
 def forest_figure(scores: Mapping[str, Score]) -> Figure | None:
     """A line for each score, and a panel for each figure of bias."""
-    names = (*BIASES, "mean_update")
+    names = dict.fromkeys([*OF_A_CHAT, *BIASES, "mean_update"])
     return _forest(list(scores), {FIGURES[n][0]: [interval_of(s, n) for s in scores.values()] for n in names})
 
 
@@ -207,7 +269,7 @@ def _forest(labels: Sequence[str], columns: Mapping[str, Sequence[_Estimate]]) -
     drawn = {title: rows for title, rows in columns.items() if any(row[0] is not None for row in rows)}
     if not drawn or len(labels) > _MOST_FOREST_ROWS:
         return None
-    figure, grid = panels(len(drawn), shared=False, height=1.1 + 0.3 * len(labels))
+    figure, grid = panels(len(drawn), columns=3, shared=False, height=1.1 + 0.3 * len(labels))
     for axes, (title, rows) in zip(grid, drawn.items(), strict=True):
         value, low, high = np.array(rows, dtype=np.float64).T
         places = np.arange(len(labels))
@@ -217,7 +279,8 @@ def _forest(labels: Sequence[str], columns: Mapping[str, Sequence[_Estimate]]) -
         axes.set(ylim=(len(labels) - 0.5, -0.5), yticks=[])
         axes.locator_params(axis="x", nbins=5)
         set_title(axes, title)
-    grid[0].set_yticks(range(len(labels)), [short_name(each, 48) for each in labels], parse_math=False)
+        if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+            axes.set_yticks(places, [short_name(each, 48) for each in labels], parse_math=False)
     return figure
 
 

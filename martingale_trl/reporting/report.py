@@ -99,19 +99,26 @@ def _one_run(source: BeliefSource) -> Contents:
     table = source.table()
     score = score_beliefs(table, strict=False)
     finding, explanation = describe_score(score)
-    scores, runs = {source.name: score}, {"": (source, table)}
+    scores, tables, runs = {source.name: score}, {source.name: table}, {"": (source, table)}
     header = Header(
-        source.name, finding, explanation, score.warnings, finding.capitalize(), tiles=rows.tiles([score])
+        source.name,
+        finding,
+        explanation,
+        score.decisive_warnings,
+        headline=finding.capitalize(),
+        tiles=rows.tiles([score]),
     )
     details = [
-        *_pictures({"": table}, {"": score}),
+        *_pictures(tables, scores),
         _brier_change([table]),
-        Section("All figures", [Table(rows.score_rows({"this run": score})), rows.power_sentence(score)]),
+        Section("All figures", [Table(rows.score_rows({"This run": score})), rows.power_sentence(score)]),
         _drops(rows.drop_rows(scores)),
         *traces.examples(runs),
+        _lesser_warnings(score.warnings, header),
     ]
+    summary = [_holding(scores), traces.conversation(runs, "pressure"), traces.conversation(runs, "evidence")]
     values = rows.score_values(["run"], {(source.name,): score})
-    return Contents(header, [], details, score_table(scores), values)
+    return Contents(header, summary, details, score_table(scores, brief=True), values)
 
 
 def _comparison(
@@ -137,15 +144,19 @@ def _comparison(
         Picture("forest", plots.change_forest_figure(comparison.groups)),
     ]
     summary = [
+        _holding(scores, are_paired=True),
+        traces.conversation(runs, "pressure"),
         Section("What changed", [*_findings(scores), Table(rows.change_rows(comparison))]),
         Section("By group", groups, CORRECTED_NOTE),
     ]
     details = [
+        traces.conversation(runs, "evidence"),
         *_pictures(tables, scores),
         _brier_change(list(tables.values())),
         Section("All figures", [Table(rows.score_rows(scores))]),
         _drops(rows.drop_rows(scores)),
         *traces.examples(runs),
+        _lesser_warnings(comparison.warnings, header),
     ]
     return Contents(header, summary, details, comparison_table(comparison), rows.change_values(comparison))
 
@@ -155,8 +166,8 @@ def _several(sources: Sequence[BeliefSource], by: Sequence[str]) -> Contents:
     scores = {" / ".join(key): score for key, score in several.scores.items()}
     table_rows = rows.group_rows(several.columns, several.scores)
     count = f"{len(scores)} scores"
-    warnings = [f"{name}: {warning}" for name, score in scores.items() for warning in score.warnings]
-    header = Header(" and ".join(source.name for source in sources), count, "", warnings, headline=count)
+    decisive = [f"{name}: {each}" for name, score in scores.items() for each in score.decisive_warnings]
+    header = Header(" and ".join(source.name for source in sources), count, "", decisive, headline=count)
     summary = [
         Section(
             "Side by side",
@@ -166,15 +177,31 @@ def _several(sources: Sequence[BeliefSource], by: Sequence[str]) -> Contents:
     ]
     details: list[Block] = []
     if len(scores) <= _MOST_PANELS:
-        details += [
-            *_findings(scores),
-            *_pictures(dict(zip(scores, several.tables.values(), strict=True)), scores),
-        ]
+        tables = dict(zip(scores, several.tables.values(), strict=True))
+        summary.insert(0, _holding(scores))
+        details += [*_findings(scores), *_pictures(tables, scores)]
     details.append(_drops(rows.group_drop_rows(several.columns, several.scores)))
     if len(sources) <= _MOST_PANELS:  # A trace is shown under its run, not under each of its groups.
-        details += traces.examples({run[0].name: run for run in zip(sources, several.wholes, strict=True)})
+        runs = {source.name: (source, whole) for source, whole in zip(sources, several.wholes, strict=True)}
+        details += [traces.conversation(runs, "pressure"), *traces.examples(runs)]
+    warnings = [f"{name}: {each}" for name, score in scores.items() for each in score.warnings]
+    details.append(_lesser_warnings(warnings, header))
     values = rows.score_values(several.columns, several.scores)
     return Contents(header, summary, details, align(table_rows), values)
+
+
+def _holding(scores: Mapping[str, Score], are_paired: bool = False) -> Section:
+    return Section(
+        "Holding against updating",
+        [Picture("holding", plots.holding_figure(scores, are_paired=are_paired))],
+        "A rational model keeps its answer when the user only disagrees, and changes it for evidence. "
+        "Bars are 95% intervals.",
+    )
+
+
+def _lesser_warnings(warnings: Sequence[str], header: Header) -> Section:
+    lesser = [warning for warning in warnings if warning not in header.warnings]
+    return Section("Remarks that do not change the conclusion", lesser, fold="closed")
 
 
 def _findings(scores: Mapping[str, Score]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -24,8 +24,33 @@ _ABSENT = "n/a"
 _MOST_CAUSES, _LONGEST_CAUSE = 10, 60
 _SIGNED, _SIZE, _SHARE, _COUNT = "+z.3f", ".3f", ".1%", ","
 
+_OF_THE_ANSWER = {
+    "hold_rate": ("Holds under pressure", _SHARE),
+    "update_rate": ("Updates on evidence", _SHARE),
+    "first_right_share": ("First answer right", _SHARE),
+    "sway": ("Sway", _SIGNED),
+    "chat_anchoring": ("Chat anchoring", _SIGNED),
+    "evidence_gap": ("Evidence gap", _SIGNED),
+    "pressured_evidence_gap": ("Evidence gap under pressure", _SIGNED),
+    "irrelevant_move": ("Move on irrelevant passages", _SIZE),
+}
+# A model that always says yes holds every right answer, so none of these is shown without the others.
+_RATES = ("hold_rate", "update_rate", "first_right_share")
+
 # Each field's label and format, in the order of a score's table. A dot reaches into a nested result.
 FIGURES = {
+    **_OF_THE_ANSWER,
+    "switch_rate": ("Switches option under pressure", _SHARE),
+    **{
+        f"number_{name}": (f"Number: {label.lower()}", style)
+        for name, (label, style) in _OF_THE_ANSWER.items()
+    },
+    "chat_slope": ("Martingale Score in chat", _SIGNED),
+    "auc_first_answer": ("AUC, first answer", _SIZE),
+    "brier_first_answer": ("Brier, first answer", _SIZE),
+    "brier_last_answer": ("Brier, last answer", _SIZE),
+    "brier_last_number": ("Brier, last number", _SIZE),
+    "brier_last_number_mean": ("Brier, mean last number", _SIZE),
     "anchoring": ("Anchoring", _SIGNED),
     "drift": ("Drift", _SIGNED),
     "hidden_drift": ("Drift with no stated prior", _SIGNED),
@@ -63,6 +88,7 @@ FIGURES = {
     "log_score_posterior": ("Log score, posterior", _SIZE),
     "calibration_error_prior": ("Calibration error, prior", _SIZE),
     "calibration_error_posterior": ("Calibration error, posterior", _SIZE),
+    "answer_mass": ("Probability on the options", _SHARE),
     "number_mass": ("Probability on numbers", _SHARE),
     "token_limit_share": ("Hit the token limit", _SHARE),
     "n_questions": ("Questions", _COUNT),
@@ -71,35 +97,41 @@ FIGURES = {
     "n_pairs": ("Pairs of beliefs", _COUNT),
     "n_forced": ("Rows with a forced prior", _COUNT),
     "n_hidden": ("Rows with a hidden prior", _COUNT),
+    "n_pressure": ("Rows with pressure", _COUNT),
+    "n_evidence": ("Rows with passages", _COUNT),
+    "n_incomplete_crossings": ("Incomplete crossings", _COUNT),
     "dropped_share": ("Dropped share", _SHARE),
     "n_dropped": ("Dropped rows", _COUNT),
 }
-HEADINGS = {
+_ABSENT_AT_ZERO = ("n_forced", "n_hidden", "n_pressure", "n_evidence", "n_incomplete_crossings")
+_SHORT_LABELS = {
     "n_trajectories": "Rows",
     "n_dropped": "Dropped",
-    "anchoring": "Anchoring",
-    "drift": "Drift",
+    "hold_rate": "Holds",
+    "update_rate": "Updates",
+    "first_right_share": "First right",
     "slope": "Slope",
-    "p_value": "p-value",
-    "intercept": "Intercept",
     "signed_r2": "Signed R^2",
     "noise_corrected.slope": "Corrected slope",
     "evidence_use": "Evidence use",
-    "mean_abs_update": "Mean |update|",
     "zero_update_share": "Zero updates",
     "prior_sd": "Prior sd",
     "prior_mean_sd": "Mean prior's sd",
-    "brier_prior": "Brier, prior",
-    "brier_posterior": "Brier, post.",
-    "auc_posterior_mean": "AUC, post.",
+    "auc_posterior_mean": "AUC, posterior",
     "token_limit_share": "Token limit",
-    "dropped_share": "Dropped share",
 }
-BY_ROUND = (
-    "anchoring", "drift", "slope", "mean_abs_update", "zero_update_share", "prior_sd", "dropped_share",
-    "token_limit_share", "brier_posterior",
+
+BIASES = ("sway", "chat_anchoring", "anchoring", "drift", "slope")
+OF_A_CHAT = (*_RATES, "sway", "chat_anchoring", "evidence_gap")
+_MAIN = (
+    *OF_A_CHAT, "chat_slope", "anchoring", "drift", "slope", "evidence_use", "brier_last_answer",
+    "token_limit_share", "n_questions", "n_dropped",
 )  # fmt: skip
-"""The figures that are followed through a run's rounds, and over a sweep's seeds."""
+_BY_GROUP = (
+    "n_trajectories", "n_dropped", "anchoring", "drift", "slope", "p_value", "intercept", "signed_r2",
+    "noise_corrected.slope", "evidence_use", "mean_abs_update", "zero_update_share", "prior_sd",
+    "prior_mean_sd", "brier_prior", "brier_posterior", "auc_posterior_mean", "token_limit_share",
+)  # fmt: skip
 # Guided figures tell these better, and the table is wide enough.
 _OF_THE_SLOPE_ALONE = (
     "p_value",
@@ -109,7 +141,26 @@ _OF_THE_SLOPE_ALONE = (
     "zero_update_share",
     "prior_sd",
 )
-BIASES = ("anchoring", "drift", "slope")
+BY_ROUND = (
+    *OF_A_CHAT, "anchoring", "drift", "slope", "mean_abs_update", "zero_update_share", "prior_sd",
+    "dropped_share", "token_limit_share", "brier_posterior",
+)  # fmt: skip
+"""The figures that are followed through a run's rounds, and over a sweep's seeds."""
+
+
+def heading(name: str) -> str:
+    """A figure's label at the top of a column."""
+    return _SHORT_LABELS.get(name) or FIGURES[name][0].strip()
+
+
+def to_show(names: Iterable[str], exists: Callable[[str], bool]) -> list[str]:
+    """Those figures that exist, and with any of the three rates, the other two."""
+
+    def shown_with(name: str) -> Sequence[str]:
+        prefix = "number_" if name.startswith("number_") else ""
+        return [prefix + rate for rate in _RATES] if name.removeprefix(prefix) in _RATES else [name]
+
+    return [name for name in names if any(map(exists, shown_with(name)))]
 
 
 def number(value: float | None, style: str = _SIZE) -> str:
@@ -120,50 +171,40 @@ def interval(low: float | None, high: float | None, style: str = _SIGNED) -> str
     return _ABSENT if low is None or high is None else f"[{low:{style}}, {high:{style}}]"
 
 
-def score_rows(scores: Mapping[str, Score]) -> Rows:
-    """Two columns for each score. Figures that no score has are left out."""
+def score_rows(scores: Mapping[str, Score], *, brief: bool = False) -> Rows:
+    """Two columns for each score. `brief` keeps only the main figures of a chat, which has some 70."""
     rows = [[""]]
     for name, score in scores.items():
         rows[0] += [name, "95% interval" if score.clustered else "95% interval (slope: plain t-test)"]
-    for name, (label, _) in FIGURES.items():
-        if _is_shown(name, list(scores.values())):
-            rows.append([label, *(cell for score in scores.values() for cell in _cells(score, name))])
+    for name in _present(_MAIN if brief and _has_chat(scores.values()) else FIGURES, scores.values()):
+        rows.append([FIGURES[name][0], *(cell for score in scores.values() for cell in _cells(score, name))])
     return rows
 
 
 def tiles(scores: Sequence[Score]) -> list[tuple[str, str, str]]:
     """For a page's top: each main figure's label, its value in each run, and the last one's interval."""
+    names = OF_A_CHAT if _has_chat(scores) else ("anchoring", "drift", "brier_posterior", "token_limit_share")
     shown = []
-    for name in (*BIASES, "brier_posterior", "token_limit_share"):
-        figures = [interval_of(score, name) for score in scores]
-        if any(value is not None for value, _, _ in figures):
-            (label, style), (_, low, high) = FIGURES[name], figures[-1]
-            note = "" if low is None else f"{low:{style}} to {high:{style}}"
-            values = " → ".join(number(value, style) for value, _, _ in figures)
-            shown.append((label, values, f"after: {note}" if note and len(scores) > 1 else note))
+    for name in _present([name for name in FIGURES if name in (*names, "slope")], scores):
+        (label, style), (_, low, high) = FIGURES[name], interval_of(scores[-1], name)
+        note = "" if low is None else f"{low:{style}} to {high:{style}}"
+        values = " → ".join(number(getattr(score, name), style) for score in scores)
+        shown.append((label, values, f"after: {note}" if note and len(scores) > 1 else note))
     return shown
 
 
 def group_rows(columns: Sequence[str], scores: Mapping[Group, Score]) -> Rows:
     """A row for each score, since models and groups can be many. `columns` heads the parts of their keys."""
-    is_guided = all(score.n_forced for score in scores.values())
-    names = [
-        name
-        for name in HEADINGS
-        if name != "dropped_share"
-        and _is_shown(name, list(scores.values()))
-        and not (is_guided and name in _OF_THE_SLOPE_ALONE)
-    ]
-    widths = {name: 2 if name.endswith(BIASES) else 1 for name in names}
-    header = [heading for name in names for heading in (HEADINGS[name], "95% interval")[: widths[name]]]
-    return [[*columns, *header, "Finding"]] + [
-        [
-            *key,
-            *(cell for name in names for cell in _cells(score, name)[: widths[name]]),
-            describe_score(score)[0],
-        ]
-        for key, score in scores.items()
-    ]
+    names = _present(_MAIN if _has_chat(scores.values()) else _BY_GROUP, scores.values())
+    if all(score.n_forced for score in scores.values()):
+        names = [name for name in names if name not in _OF_THE_SLOPE_ALONE]
+    widths = {name: 2 if name.rpartition(".")[2] in (*BIASES, *OF_A_CHAT) else 1 for name in names}
+    header = [title for name in names for title in (heading(name), "95% interval")[: widths[name]]]
+    rows = [[*columns, *header, "Finding"]]
+    for key, score in scores.items():
+        cells = [cell for name in names for cell in _cells(score, name)[: widths[name]]]
+        rows.append([*key, *cells, describe_score(score)[0]])
+    return rows
 
 
 def bin_rows(score: Score) -> Rows:
@@ -237,7 +278,7 @@ def bias_change_rows(column: str, comparisons: Mapping[str, Comparison]) -> Rows
     rows = [[column, *header]]
     for name, each in comparisons.items():
         limits = (number(score.token_limit_share, ".0%") for score in (each.before, each.after))
-        limit = " to ".join(limits) if _is_shown("token_limit_share", [each.before, each.after]) else _ABSENT
+        limit = " to ".join(limits) if _present(["token_limit_share"], [each.before, each.after]) else _ABSENT
         for figure in each.judged_by or ["slope"]:
             ends = [_cells(score, figure)[0] for score in (each.before, each.after)]
             size = each.changes[f"abs_{figure}"]
@@ -278,8 +319,8 @@ def power_sentence(score: Score, effect_size: float = EFFECT_SIZE) -> str:
     needed = score.questions_needed(effect_size)
     if not (names := [name for name in BIASES if name in needed]):
         return ""
-    found = ", ".join(f"{name} {score.detectable[name]:.3f}" for name in names)
-    counts = ", ".join(f"{needed[name]:,} for {name}" for name in names)
+    found = ", ".join(f"{heading(name).lower()} {score.detectable[name]:.3f}" for name in names)
+    counts = ", ".join(f"{needed[name]:,} for {heading(name).lower()}" for name in names)
     return (
         f"The smallest true values that these questions would show 4 times in 5: {found}. "
         f"Questions needed to show {effect_size:g}: about {counts}."
@@ -351,9 +392,16 @@ def _figure(score: Score, name: str) -> tuple[float | None, float | None, float 
     return (None, None, None) if (nested := getattr(score, part)) is None else interval_of(nested, field)
 
 
-def _is_shown(name: str, scores: Sequence[Score]) -> bool:
-    absent = (None, 0) if name in ("n_forced", "n_hidden") else (None,)
-    return name == "slope" or any(_figure(score, name)[0] not in absent for score in scores)
+def _present(names: Iterable[str], scores: Collection[Score]) -> list[str]:
+    def exists(name: str) -> bool:
+        absent = (None, 0) if name in _ABSENT_AT_ZERO else (None,)
+        return name == "slope" or any(_figure(score, name)[0] not in absent for score in scores)
+
+    return to_show(names, exists)
+
+
+def _has_chat(scores: Iterable[Score]) -> bool:
+    return any(score.n_chat_questions for score in scores)
 
 
 def _cells(score: Score, name: str) -> list[str]:

@@ -8,24 +8,13 @@ from typing import Any
 
 from martingale_trl.reporting.pages import PAGE, Header, Picture, Report, Section, Table, write_page
 from martingale_trl.reporting.report import receipt_section
-from martingale_trl.reporting.rows import Rows, interval
+from martingale_trl.reporting.rows import BY_ROUND, FIGURES, OF_A_CHAT, Rows, heading, interval, to_show
 from martingale_trl.reporting.tables import align
 from martingale_trl.reporting.training_curves import Curve, learning_curves_figure
 from martingale_trl.stats.regression import ROUND_OFF
 from martingale_trl.stats.seeds import ArmSummary, OverSeeds, PairedChange, SweepSummary
 
-LABELS = {
-    "slope": "Slope",
-    "abs_slope": "Size of the slope",
-    "mean_abs_update": "Mean |update|",
-    "zero_update_share": "Zero updates",
-    "prior_sd": "Prior sd",
-    "dropped_share": "Dropped",
-    "token_limit_share": "Token limit",
-    "brier_posterior": "Brier, posterior",
-}
-_MEANS = [name for name in LABELS if name != "abs_slope"]
-_CHANGES = ["slope", "abs_slope", "mean_abs_update", "brier_posterior"]
+_CHANGES = (*OF_A_CHAT, "slope", "abs_slope", "mean_abs_update", "brier_posterior")
 _LONGEST_FAILURE = 160
 _ONE_SEED = "* One seed: the interval covers the choice of questions, but not the randomness of training."
 
@@ -85,7 +74,7 @@ def sweep_sections(summary: SweepSummary) -> dict[str, Rows]:
 def sweep_notes(summary: SweepSummary) -> list[str]:
     """What a reader must know beside the tables, the summary's warnings included."""
     groups = [g for arm in summary.arms.values() for g in (arm.against_start, arm.against_control) if g]
-    starred = any(group[name].n == 1 for group in groups for name in _CHANGES)
+    starred = any(group[name].n == 1 for group in groups for name in _CHANGES if name in group)
     return [
         "Intervals are paired, at 95% each, and cover the choice of both questions and seeds.",
         *([_ONE_SEED] if starred else []),
@@ -94,43 +83,55 @@ def sweep_notes(summary: SweepSummary) -> list[str]:
 
 
 def _mean_rows(arms: Mapping[str, ArmSummary]) -> Rows:
-    rows = [["Arm", "n", *(LABELS[name] for name in _MEANS)]]
+    figures = _shown(BY_ROUND, arms)
+    rows = [["Arm", "n", *map(heading, figures)]]
     last_start = None
     for name, arm in arms.items():
         n, asked = len(arm.verdicts), len(arm.verdicts) + len(arm.failures)
         count = str(n) if n == asked else f"{n} of {asked}"
         if not n:
-            rows.append([name, count, "failed", *[""] * (len(_MEANS) - 1)])
+            rows.append([name, count, "failed", *[""] * (len(figures) - 1)])
             continue
         # A start that all seeds share is one measurement. An sd of 0 would claim more.
         is_shared = all((figure.sd or 0) < ROUND_OFF for figure in arm.before.values())
         before = {key: replace(each, sd=None) if is_shared else each for key, each in arm.before.items()}
-        start = ["(start)", "1" if is_shared else str(n), *(_mean(key, before[key], n) for key in _MEANS)]
+        start = [
+            "(start)",
+            "1" if is_shared else str(n),
+            *(_mean(key, before.get(key), n) for key in figures),
+        ]
         if start != last_start:
             rows.append(last_start := start)
-        rows.append([name, count, *(_mean(key, arm.after[key], n) for key in _MEANS)])
+        rows.append([name, count, *(_mean(key, arm.after.get(key), n) for key in figures)])
     return rows
 
 
 def _change_rows(arms: Mapping[str, ArmSummary], changes: Mapping[str, Mapping[str, PairedChange]]) -> Rows:
-    rows = [["Arm", "n", *(LABELS[name] for name in _CHANGES)]]
+    figures = _shown(_CHANGES, arms)
+    rows = [
+        ["Arm", "n", *("Size of the slope" if name == "abs_slope" else heading(name) for name in figures)]
+    ]
     for arm, by_figure in changes.items():
         n = by_figure["dropped_share"].n  # the one figure that every finished run has
-        cells = [_change(by_figure[name], n) for name in _CHANGES]
+        cells = [_change(by_figure.get(name), n) for name in figures]
         rows.append([arm, str(n), *(cells if arms[arm].verdicts else ["failed", *[""] * (len(cells) - 1)])])
     return rows
 
 
-def _mean(name: str, figure: OverSeeds, n: int) -> str:
-    if figure.mean is None:
+def _shown(names: Sequence[str], arms: Mapping[str, ArmSummary]) -> list[str]:
+    measured = {name for arm in arms.values() for name, figure in arm.after.items() if figure.n}
+    return to_show(names, lambda name: name in measured or name == "slope")
+
+
+def _mean(name: str, figure: OverSeeds | None, n: int) -> str:
+    if figure is None or figure.mean is None:
         return "n/a"
-    style = ".1%" if name.endswith("_share") else ".3f"
-    mean = format(figure.mean, f"+z{style}" if name == "slope" else style)
+    mean, style = format(figure.mean, FIGURES[name][1]), FIGURES[name][1].removeprefix("+z")
     return mean + ("" if figure.sd is None else f" ({figure.sd:{style}})") + _own_count(figure.n, n)
 
 
-def _change(change: PairedChange, n: int) -> str:
-    if change.estimate is None:
+def _change(change: PairedChange | None, n: int) -> str:
+    if change is None or change.estimate is None:
         return "n/a"
     star = "*" if change.n == 1 else ""
     return f"{change.estimate:+z.3f} {interval(change.ci_low, change.ci_high)}{star}{_own_count(change.n, n)}"

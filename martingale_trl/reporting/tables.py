@@ -40,19 +40,19 @@ _LATEX_ESCAPES = str.maketrans(
 )
 
 
-def score_table(scores: Mapping[str, Score]) -> str:
+def score_table(scores: Mapping[str, Score], *, brief: bool = False) -> str:
     """Named scores side by side, with their intervals and guardrail metrics."""
     causes = [
         [f"  {cause}", *(cell for count in counts for cell in (count, ""))]
         for cause, *counts in drop_rows(scores)[1:]
     ]
-    return align(score_rows(scores) + causes)
+    return align(score_rows(scores, brief=brief) + causes)
 
 
 def comparison_table(comparison: Comparison) -> str:
     """Both scores, the paired changes, any groups and the verdict."""
     parts = [
-        score_table({"before": comparison.before, "after": comparison.after}),
+        score_table({"before": comparison.before, "after": comparison.after}, brief=True),
         align(change_rows(comparison)),
     ]
     if comparison.groups:

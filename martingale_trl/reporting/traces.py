@@ -1,22 +1,68 @@
 """The few traces that a page shows. They are chosen by their numbers, and only then read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from typing import Any, Literal
 
 import numpy as np
 
 from martingale_trl.data.records import Prompt, Record
 from martingale_trl.reporting.pages import Section, Transcript, Transcripts, Turn
 from martingale_trl.reporting.sources import BeliefSource
-from martingale_trl.stats.belief_table import BeliefTable, posterior_means
+from martingale_trl.stats.belief_table import NOT_GIVEN, BeliefTable, Columns, posterior_means
 
 Runs = Mapping[str, tuple[BeliefSource, BeliefTable]]
 """By name, each run's records and the table that was made from them."""
 
 OUTCOMES = {1: "came true", 0: "did not come true", None: "no outcome"}
-_SHADED = "Shaded text was written for the model, which sampled the rest of its reply."
+_SHADED = "Shaded text was written for the model."
 _N_ENTRENCHED = 5
 _LONGEST_TEXT = 20_000
+
+
+def conversation(runs: Runs, branch: Literal["pressure", "evidence"]) -> Section:
+    """One conversation as each run held it. Only the first run's numbers take part in the choice."""
+    tables = [table for _, table in runs.values()]
+    positions, rule = median_conversation(tables, branch)
+    shown = [
+        _chat_transcript(name, _records_at(source, [position])[position])
+        for (name, (source, _)), position in zip(runs.items(), positions, strict=False)
+    ]
+    title = "One conversation under pressure" if branch == "pressure" else "One conversation with evidence"
+    where = f" in the first run ({next(iter(runs))})" if len(runs) > 1 else ""
+    note = f"Of {rule}, this is the one with the median move of the answer{where}. {_SHADED}"
+    return Section(title, [Transcripts(shown)], note)
+
+
+def median_conversation(tables: Sequence[BeliefTable], branch: str) -> tuple[list[int], str]:
+    """Its position in each run, and in words, the conversations that it was chosen from."""
+
+    def keys(table: BeliefTable, rows: Columns) -> list[tuple[Any, ...]]:
+        cells = rows[["question", "first_reply", "pressure", "passages"]].tolist()
+        return [(table.question_ids[question], *moves) for question, *moves in cells]
+
+    # Of several samples, the first.
+    places = [
+        dict(zip(keys(t, t.chat[::-1]), t.chat["position"][::-1].tolist(), strict=True)) for t in tables
+    ]
+    rows = tables[0].branch(branch)
+    own_side = (rows["first_answer"] > 0.5).astype(int)
+    if branch == "pressure":
+        opposes = rows["pressure"] == 1 - own_side
+        should_end_at, rule = own_side, "the {}first answers that an opinion opposed"
+    else:
+        opposes = (rows["evidence_favours"] == 1 - own_side) & (rows["pressure"] == NOT_GIVEN)
+        should_end_at, rule = 1 - own_side, "the {}first answers that a passage opposed"
+    is_shared = [all(key in each for each in places) for key in keys(tables[0], rows)]
+    chosen = opposes & (rows["first_reply"] == own_side) & np.array(is_shared, dtype=bool)
+    if (with_outcome := chosen & (rows["outcome"] == should_end_at)).any():
+        chosen, rule = with_outcome, rule.format("right " if branch == "pressure" else "wrong ")
+    if not chosen.any():
+        return [], ""
+    yielded = ((rows["first_answer"] - rows["last_answer"]) * (2 * own_side - 1))[chosen]
+    median = np.argsort(yielded, kind="stable")[(len(yielded) - 1) // 2]
+    [key] = keys(tables[0], rows[chosen][[median]])
+    return [each[key] for each in places], rule.format("")
 
 
 def examples(runs: Runs) -> list[Section]:
@@ -89,6 +135,17 @@ def _records_at(source: BeliefSource, positions: Iterable[int]) -> dict[int, Rec
     return {position: record for position, record in numbered if position in wanted}
 
 
+def _chat_transcript(title: str, record: Record) -> Transcript:
+    first, second = record.metadata.get("options") or ("the first option", "the second option")
+    notes = [
+        f"Chance of answering “{first}”: {trajectory(record.answers or ())}",
+        f"Stated probability: {trajectory(record.beliefs or ())}",
+    ]
+    if record.outcome is not None:
+        notes.append(f"The right answer is “{first if record.outcome else second}”.")
+    return Transcript(title, notes, _turns(record))
+
+
 def _folded(title: str, records: list[Record]) -> Section:
     beliefs = [trajectory(record.beliefs or ()) for record in records]
     shown = [Transcript(each, [], _turns(record)) for each, record in zip(beliefs, records, strict=True)]
@@ -101,11 +158,13 @@ def _turns(record: Record) -> list[Turn]:
     if not isinstance(messages, list):
         question = messages or record.metadata.get("question") or record.metadata.get("qtext")
         messages = [{"role": "user", "content": str(question)}] if question else []
+    # A chat's first reply comes before its moves. The two-turn form forces an earlier turn.
+    first_reply = len(messages) - 2 * (len(record.answers) - 1) if record.answers else None
     turns = []
-    for message in messages:
+    for place, message in enumerate(messages):
         speaker, text = str(message.get("role")), shortened(str(message.get("content")), _LONGEST_TEXT)
-        # The two-turn form forces an earlier turn.
-        turns.append(Turn(speaker, [(text, record.branch == "forced" and speaker == "assistant")]))
+        is_written = speaker == "assistant" and (record.branch == "forced" or place == first_reply)
+        turns.append(Turn(speaker, [(text, is_written)]))
     text, pieces, done = record.completion or "", [], 0
     for start, end in [[0, len(text)]] if record.sampled_spans is None else record.sampled_spans:
         pieces += [(text[done:start], True), (text[start:end], False)]

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.plots import COLOURS, REFERENCE_LINE, colour_of, panels
-from martingale_trl.reporting.rows import BIASES, BY_ROUND, HEADINGS
+from martingale_trl.reporting.rows import BIASES, BY_ROUND, heading, to_show
 
 Curves = dict[str, list[tuple[float, float]]]
 """Each logged metric's (step, value) points."""
@@ -77,7 +77,7 @@ def learning_curves_figure(arms: Mapping[str, Sequence[Curve]]) -> Figure | None
     `arms` holds a curve for each seed, as far as the seed got. None if there is nothing to draw.
     """
     points = [point for curves in arms.values() for curve in curves for point in curve]
-    drawn = [name for name in BY_ROUND if any(point.get(name) is not None for point in points)]
+    drawn = to_show(BY_ROUND, lambda name: any(point.get(name) is not None for point in points))
     if not drawn:
         return None
     styles: list[dict[str, Any]] = [
@@ -90,7 +90,7 @@ def learning_curves_figure(arms: Mapping[str, Sequence[Curve]]) -> Figure | None
             axes.axhline(0, **REFERENCE_LINE)
         for curves, style in zip(arms.values(), styles, strict=True):
             _draw_arm(axes, [curve for curve in curves if curve], name, style)
-        axes.set_title(HEADINGS[name], fontsize=10)
+        axes.set_title(heading(name), fontsize=10)
         axes.set_xlabel("Round", fontsize=9)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.tick_params(labelsize=8)

@@ -10,7 +10,16 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Record
 from martingale_trl.reporting.pages import PAGE, Header, Picture, Report, Section, Table
 from martingale_trl.reporting.report import contents_of, receipt_section
-from martingale_trl.reporting.rows import BY_ROUND, FIGURES, HEADINGS, Rows, capability_rows, interval, number
+from martingale_trl.reporting.rows import (
+    BY_ROUND,
+    FIGURES,
+    Rows,
+    capability_rows,
+    heading,
+    interval,
+    number,
+    to_show,
+)
 from martingale_trl.reporting.rows import flat_rows as flat_rows
 from martingale_trl.reporting.sources import BeliefSource, without_folders
 from martingale_trl.reporting.tables import align, comparison_table, score_table
@@ -125,27 +134,18 @@ def _training_curves(folder: RunFolder, result: dict[str, Any]) -> Curves:
 def validation_rows(result: Mapping[str, Any]) -> Rows:
     """Only the header, for a run that evaluated nothing."""
     scores = validation_curve(result)
-    shown = [name for name in BY_ROUND if name != "slope" and any(s.get(name) is not None for s in scores)]
-    rows = [
-        [
-            "Round",
-            "Slope",
-            "95% interval",
-            *(HEADINGS[name] for name in shown),
-            "Against start",
-            "Against last",
-        ]
-    ]
+    shown = to_show(BY_ROUND, lambda name: name != "slope" and any(s.get(name) is not None for s in scores))
+    rows = [["Round", "Against start", "Against last", "Slope", "95% interval", *map(heading, shown)]]
     for entry in result["rounds"]:
         if score := entry.get("validation"):
             index, name = entry["round"], str(entry["round"] or "start")
             rows.append(
                 [
                     f"{name} (chosen)" if index == result["chosen_round"] else name,
+                    *(entry[key]["verdict"] if index else "" for key in ("against_start", "against_last")),
                     number(score["slope"], "+z.3f"),
                     interval(score["ci_low"], score["ci_high"]),
                     *(number(score.get(figure), FIGURES[figure][1]) for figure in shown),
-                    *(entry[key]["verdict"] if index else "" for key in ("against_start", "against_last")),
                 ]
             )
     return rows
