@@ -24,7 +24,7 @@ class PrintableComparison(Comparison):
 
     def _repr_html_(self) -> str:
         shown = [rows.change_rows(self), rows.bias_change_rows("Group", self.groups)]
-        notes = [tables.verdict_line(self), *(f"Warning: {warning}" for warning in self.warnings)]
+        notes = [tables.verdict_line(self), *(f"Warning: {warning}" for warning in self.decisive_warnings)]
         return tables.notebook_html(shown, notes)
 
 

@@ -85,7 +85,7 @@ def _results(comparison: Comparison | None, capabilities: Sequence[CapabilityCha
         markdown_table(score_rows({"Before": comparison.before, "After": comparison.after}, brief=True)),
         markdown_table(change_rows(comparison)),
         *([markdown_table(capability_rows(capabilities))] if capabilities else []),
-        *(f"Warning: {markdown_text(warning)}" for warning in comparison.warnings),
+        *(f"Warning: {markdown_text(warning)}" for warning in comparison.decisive_warnings),
         _LIMITS,
     ]
 

@@ -133,7 +133,7 @@ def _comparison(
         " → ".join(source.name for source in sources),
         comparison.verdict,
         rows.verdict_explanation(comparison),
-        comparison.warnings,
+        comparison.decisive_warnings,
         tone=comparison.verdict,
         tiles=rows.tiles(list(scores.values())),
     )
@@ -143,10 +143,14 @@ def _comparison(
         Table(rows.bias_change_rows(" / ".join(by), comparison.groups)),
         Picture("forest", plots.change_forest_figure(comparison.groups)),
     ]
+    every_change = Section("Every change", [Table(rows.change_rows(comparison))], fold="closed")
     summary = [
         _holding(scores, are_paired=True),
         traces.conversation(runs, "pressure"),
-        Section("What changed", [*_findings(scores), Table(rows.change_rows(comparison))]),
+        Section(
+            "What changed",
+            [*_findings(scores), Table(rows.change_rows(comparison, brief=True)), every_change],
+        ),
         Section("By group", groups, CORRECTED_NOTE),
     ]
     details = [

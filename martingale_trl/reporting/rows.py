@@ -234,14 +234,19 @@ def group_drop_rows(columns: Sequence[str], scores: Mapping[Group, Score]) -> Ro
     return [[*columns, "Cause of drop", "Rows"], *drops]
 
 
-def change_rows(comparison: Comparison) -> Rows:
+def change_rows(comparison: Comparison, *, brief: bool = False) -> Rows:
+    """`brief` keeps the main figures, and any other whose guardrail did not pass."""
     rows = [["", "Before", "After", "Change", "Paired 95% interval", "Guardrail"]]
     for each in _changes(comparison):
-        label, style = FIGURES[each["figure"].removeprefix("abs_")]
-        label, style = ("  its size", _SIZE) if each["figure"].startswith("abs_") else (label, style)
+        name = each["figure"].removeprefix("abs_")
+        if brief and name not in _MAIN and each["guardrail"] in ("", "passed"):
+            continue
+        label, style = FIGURES[name] if name == each["figure"] else ("  its size", _SIZE)
         signed = "+z" + style.removeprefix("+z")
         values = [number(each["before"], style), number(each["after"], style), number(each["change"], signed)]
-        rows.append([label, *values, interval(each["ci_low"], each["ci_high"], signed), each["guardrail"]])
+        is_judged = name != each["figure"] and name in comparison.judged_by
+        role = each["guardrail"] or ("judged" if is_judged else _ABSENT)
+        rows.append([label, *values, interval(each["ci_low"], each["ci_high"], signed), role])
     return rows
 
 
@@ -351,22 +356,36 @@ def change_values(comparison: Comparison) -> Values:
 
 
 def _changes(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    states = dict.fromkeys(comparison.doubtful_guards, "in doubt")
-    states |= dict.fromkeys(comparison.failed_guards, "failed")
-    for field in FIGURES:
-        for name in (field, f"abs_{field}"):
-            if (change := comparison.changes.get(name)) and (change.estimate is not None or name in states):
-                ends = [getattr(score, field) for score in (comparison.before, comparison.after)]
-                before, after = (value and abs(value) if name != field else value for value in ends)
-                yield {
-                    "figure": name,
-                    "before": before,
-                    "after": after,
-                    "change": change.estimate,
-                    "ci_low": change.ci_low,
-                    "ci_high": change.ci_high,
-                    "guardrail": states.get(name, ""),
-                }
+    def is_compared(name: str) -> bool:
+        change = comparison.changes.get(name)
+        return (change is not None and change.estimate is not None) or bool(
+            _guardrail_state(comparison, name)
+        )
+
+    for field in to_show([name for name in FIGURES if "." not in name], is_compared):
+        ends = {field: [getattr(score, field) for score in (comparison.before, comparison.after)]}
+        if is_compared(f"abs_{field}"):
+            ends[f"abs_{field}"] = [None if value is None else abs(value) for value in ends[field]]
+        for name, (before, after) in ends.items():
+            change = comparison.changes.get(name)
+            yield {
+                "figure": name,
+                "before": before,
+                "after": after,
+                "change": change and change.estimate,
+                "ci_low": change and change.ci_low,
+                "ci_high": change and change.ci_high,
+                "guardrail": _guardrail_state(comparison, name),
+            }
+
+
+def _guardrail_state(comparison: Comparison, name: str) -> str:
+    """The worst of a figure's checks. Empty if it had none."""
+    for state, word in (("failed", "failed"), ("doubtful", "in doubt"), ("passed", "passed")):
+        kinds = [each.questions for each in comparison.guardrails if (each.name, each.state) == (name, state)]
+        if kinds:
+            return word if None in kinds or state == "passed" else f"{word} on questions {kinds[0]}"
+    return ""
 
 
 def flat_rows(values: Mapping[str, Any]) -> Rows:
