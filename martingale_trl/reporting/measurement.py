@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from martingale_trl.data.record_files import write_records
 from martingale_trl.data.records import Record
@@ -60,13 +60,3 @@ class Measurement:
     def _notes(self) -> list[str]:
         warnings = (f"Warning: {warning}" for warning in self.score.decisive_warnings)
         return [*filter(None, [self.score.finding, rows.power_sentence(self.score)]), *warnings]
-
-
-def __getattr__(name: str) -> Any:
-    from importlib import import_module
-
-    if name not in ("report", "compare", "PrintableComparison"):
-        raise AttributeError(name)
-    return getattr(
-        import_module(f"martingale_trl.reporting.{'report' if name == 'report' else 'compare'}"), name
-    )

@@ -20,7 +20,6 @@ from martingale_trl.reporting.rows import (
     number,
     to_show,
 )
-from martingale_trl.reporting.rows import flat_rows as flat_rows
 from martingale_trl.reporting.sources import BeliefSource, without_folders
 from martingale_trl.reporting.tables import align, comparison_table, score_table
 from martingale_trl.reporting.training_curves import (

@@ -1,1 +1,0 @@
-from martingale_trl.reporting.tables import plan_table  # noqa: F401
