@@ -40,6 +40,8 @@ class Header:
     """A comparison's verdict, or `partial`. It sets the colour."""
     tiles: Sequence[tuple[str, str, str]] = ()
     """Each main figure's label, value and note."""
+    small_print: str = ""
+    """The part of the explanation that is shown last, and smaller."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,6 +107,7 @@ def _one_run(source: BeliefSource) -> Contents:
         score.decisive_warnings,
         headline=finding.capitalize(),
         tiles=rows.tiles([score]),
+        small_print=explanation if score.n_chat_questions else "",  # It is long, and the tiles say the same.
     )
     details = [
         *_pictures(tables, scores),
@@ -136,6 +137,7 @@ def _comparison(
         comparison.decisive_warnings,
         tone=comparison.verdict,
         tiles=rows.tiles(list(scores.values())),
+        small_print=comparison.reason.removeprefix(comparison.headline),
     )
     if comparison.verdict == "improved" and remaining_biases(comparison.after):
         header = replace(header, headline="Verdict: improved, but still biased", tone="partial")
@@ -149,7 +151,7 @@ def _comparison(
         traces.conversation(runs, "pressure"),
         Section(
             "What changed",
-            [*_findings(scores), Table(rows.change_rows(comparison, brief=True)), every_change],
+            [Table(rows.change_rows(comparison, brief=True)), every_change, *_findings(scores)],
         ),
         Section("By group", groups, CORRECTED_NOTE),
     ]

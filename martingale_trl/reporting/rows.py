@@ -362,8 +362,11 @@ def _changes(comparison: Comparison) -> Iterator[dict[str, Any]]:
             _guardrail_state(comparison, name)
         )
 
-    for field in to_show([name for name in FIGURES if "." not in name], is_compared):
-        ends = {field: [getattr(score, field) for score in (comparison.before, comparison.after)]}
+    scores = (comparison.before, comparison.after)
+    for field in _without_repeats(
+        to_show([name for name in FIGURES if "." not in name], is_compared), scores
+    ):
+        ends = {field: [getattr(score, field) for score in scores]}
         if is_compared(f"abs_{field}"):
             ends[f"abs_{field}"] = [None if value is None else abs(value) for value in ends[field]]
         for name, (before, after) in ends.items():
@@ -416,7 +419,13 @@ def _present(names: Iterable[str], scores: Collection[Score]) -> list[str]:
         absent = (None, 0) if name in _ABSENT_AT_ZERO else (None,)
         return name == "slope" or any(_figure(score, name)[0] not in absent for score in scores)
 
-    return to_show(names, exists)
+    return _without_repeats(to_show(names, exists), scores)
+
+
+def _without_repeats(names: list[str], scores: Iterable[Score]) -> list[str]:
+    """Where chat rows give the slope, the two Martingale Scores are one."""
+    is_repeated = all(score.slope_rows == "chat" for score in scores)
+    return [name for name in names if not (is_repeated and name == "chat_slope")]
 
 
 def _has_chat(scores: Iterable[Score]) -> bool:
