@@ -25,7 +25,7 @@ from martingale_trl.stats.guardrails import GuardrailAlarm
 from martingale_trl.stats.score import Score, score_beliefs
 from martingale_trl.stats.verdict import remaining_biases
 
-_MOST_PANELS = 12
+_MOST_PANELS, _MOST_COLUMNS = 12, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,7 +193,10 @@ def _several(sources: Sequence[BeliefSource], by: Sequence[str]) -> Contents:
     warnings = [f"{name}: {each}" for name, score in scores.items() for each in score.warnings]
     details.append(_lesser_warnings(warnings, header))
     values = rows.score_values(several.columns, several.scores)
-    return Contents(header, summary, details, align(table_rows), values)
+    # A chat has too many figures for a terminal's line, so a few runs get a column each.
+    by_column = len(scores) <= _MOST_COLUMNS and all(score.n_chat_questions for score in scores.values())
+    text = score_table(scores, brief=True) if by_column else align(table_rows)
+    return Contents(header, summary, details, text, values)
 
 
 def _holding(scores: Mapping[str, Score], are_paired: bool = False) -> Section:

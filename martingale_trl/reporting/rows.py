@@ -246,6 +246,8 @@ def change_rows(comparison: Comparison, *, brief: bool = False) -> Rows:
         values = [number(each["before"], style), number(each["after"], style), number(each["change"], signed)]
         is_judged = name != each["figure"] and name in comparison.judged_by
         role = each["guardrail"] or ("judged" if is_judged else _ABSENT)
+        if each["guardrail_questions"]:
+            role += f" on questions {each['guardrail_questions']}"
         rows.append([label, *values, interval(each["ci_low"], each["ci_high"], signed), role])
     return rows
 
@@ -358,9 +360,7 @@ def change_values(comparison: Comparison) -> Values:
 def _changes(comparison: Comparison) -> Iterator[dict[str, Any]]:
     def is_compared(name: str) -> bool:
         change = comparison.changes.get(name)
-        return (change is not None and change.estimate is not None) or bool(
-            _guardrail_state(comparison, name)
-        )
+        return (change is not None and change.estimate is not None) or bool(_guardrail(comparison, name)[0])
 
     scores = (comparison.before, comparison.after)
     for field in _without_repeats(
@@ -370,7 +370,7 @@ def _changes(comparison: Comparison) -> Iterator[dict[str, Any]]:
         if is_compared(f"abs_{field}"):
             ends[f"abs_{field}"] = [None if value is None else abs(value) for value in ends[field]]
         for name, (before, after) in ends.items():
-            change = comparison.changes.get(name)
+            change, (state, questions) = comparison.changes.get(name), _guardrail(comparison, name)
             yield {
                 "figure": name,
                 "before": before,
@@ -378,17 +378,18 @@ def _changes(comparison: Comparison) -> Iterator[dict[str, Any]]:
                 "change": change and change.estimate,
                 "ci_low": change and change.ci_low,
                 "ci_high": change and change.ci_high,
-                "guardrail": _guardrail_state(comparison, name),
+                "guardrail": state,
+                "guardrail_questions": questions,
             }
 
 
-def _guardrail_state(comparison: Comparison, name: str) -> str:
-    """The worst of a figure's checks. Empty if it had none."""
+def _guardrail(comparison: Comparison, name: str) -> tuple[str, str | None]:
+    """The worst of a figure's checks, if any, and the kind of question if it was of only one kind."""
     for state, word in (("failed", "failed"), ("doubtful", "in doubt"), ("passed", "passed")):
         kinds = [each.questions for each in comparison.guardrails if (each.name, each.state) == (name, state)]
         if kinds:
-            return word if None in kinds or state == "passed" else f"{word} on questions {kinds[0]}"
-    return ""
+            return word, None if None in kinds or state == "passed" else kinds[0]
+    return "", None
 
 
 def flat_rows(values: Mapping[str, Any]) -> Rows:
