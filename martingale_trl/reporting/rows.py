@@ -235,11 +235,12 @@ def group_drop_rows(columns: Sequence[str], scores: Mapping[Group, Score]) -> Ro
 
 
 def change_rows(comparison: Comparison, *, brief: bool = False) -> Rows:
-    """`brief` keeps the main figures, and any other whose guardrail did not pass."""
+    """`brief` keeps the main figures and the guardrail metrics, but not the many of a chat that passed."""
+    left_out = ("", "passed") if _has_chat([comparison.before]) else ("",)
     rows = [["", "Before", "After", "Change", "Paired 95% interval", "Guardrail"]]
     for each in _changes(comparison):
         name = each["figure"].removeprefix("abs_")
-        if brief and name not in _MAIN and each["guardrail"] in ("", "passed"):
+        if brief and name not in _MAIN and each["guardrail"] in left_out:
             continue
         label, style = FIGURES[name] if name == each["figure"] else ("  its size", _SIZE)
         signed = "+z" + style.removeprefix("+z")
