@@ -284,7 +284,7 @@ def _to_message(value: Any, column: str) -> Message:
     parts = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         raise MartingaleError(f"`{column}` has a message with the content {show(content)}; only text is read")
-    return message | {"content": "".join(part["text"] for part in parts)}
+    return {"role": message["role"]} | message | {"content": "".join(part["text"] for part in parts)}
 
 
 def decode_json(text: str) -> Any:

@@ -40,8 +40,8 @@ def to_outcome(value: Any, column: str, options: Sequence[str] = ()) -> int | No
                 "option came true; rename the options"
             )
         return outcome
-    if word in _DIGITS:
-        return _DIGITS[word]
+    if (digit := as_digit(word)) is not None:
+        return digit
     if is_empty(value) or _UNDECIDED.fullmatch(word):
         return None
     first = names[0] if names else "yes"
@@ -55,6 +55,13 @@ def to_outcome(value: Any, column: str, options: Sequence[str] = ()) -> int | No
         f"`{column}` is {show(value)}, which is not an outcome; write 1 if the first option came true and 0 "
         f"if not, or {allowed}, or leave it empty"
     )
+
+
+def as_digit(value: Any) -> int | None:
+    """0 or 1, however a spreadsheet spelled it."""
+    word = _plain(str(value))
+    number = _WHOLE_NUMBER.fullmatch(word)
+    return _DIGITS.get(number[1] if number else word)
 
 
 def is_marked_open(row: Mapping[str, Any], resolved_columns: Sequence[str]) -> bool:
@@ -74,7 +81,7 @@ def outcome_from_index(value: Any, column: str) -> int | None:
     """From the position of the correct option, counted from 0."""
     if is_empty(value):
         return None
-    index = _DIGITS.get(str(value).strip())
+    index = as_digit(value)
     if index is None:
         raise MartingaleError(
             f"`{column}` is {show(value)}; write 0 for the first option or 1 for the second"

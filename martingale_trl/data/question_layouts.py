@@ -22,6 +22,7 @@ from martingale_trl.data.columns import (
 from martingale_trl.data.file_format import FormatNeeded, QuestionFormat
 from martingale_trl.data.outcomes import (
     answer_positions,
+    as_digit,
     is_marked_open,
     is_withheld,
     is_yes,
@@ -148,7 +149,7 @@ class QuestionLayout:
             return "not a two-option question"
         # A statement, or a question that was answered with yes or no, needs no look at its wording.
         if not (choices or is_a_word or self._is_statement):
-            has_outcome = self._is_outcome and str(answer).strip() in ("0", "1", "0.0", "1.0")
+            has_outcome = self._is_outcome and as_digit(answer) is not None
             found = options_in_text(question.text)
             if found and (not has_outcome or is_open_ended(found[0])):
                 question, choices = replace(question, text=found[0]), found[1]

@@ -55,6 +55,13 @@ def test_a_closing_user_message_is_the_question(question):
     assert read_questions([question | {"messages": [ASKS]}]) == read_questions(["Rain?"])
 
 
+def test_the_order_of_a_messages_keys_changes_no_id():
+    def ids(messages):
+        return [q.id for q in read_questions(["Rain?", {"question": "Rain?", "messages": messages}])]
+
+    assert ids(EARLIER) == ids([dict(reversed(message.items())) for message in EARLIER])
+
+
 def test_questions_that_differ_only_in_what_is_shown_have_their_own_ids():
     shown = [{}, {"evidence": "A"}, {"evidence_for": "A"}, {"evidence_against": "A"}, {"messages": EARLIER}]
     assert len({question.id for question in read_questions({"question": "Rain?"} | s for s in shown)}) == 5

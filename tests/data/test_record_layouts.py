@@ -90,6 +90,7 @@ def test_a_missing_outcome_is_not_no(missing, extra):
         (None, "TRUE", 1),
         (None, False, 0),
         (None, 1.0, 1),
+        (None, "0.00E+00", 0),
     ],
 )
 def test_outcomes_have_any_case_and_follow_the_first_option(first, resolution, outcome):
