@@ -183,9 +183,7 @@ def _refuse_partly_readable_labels(drafts: list[Draft | str], name: str) -> None
 
 def _log_how_it_was_read(name: str, drafts: list[Draft], codings: set[str]) -> None:
     if count := sum(len(draft.choices) > 2 for draft in drafts):
-        logger.info(
-            f"{name}: {count:,} multiple-choice questions each ask about one option, drawn at random."
-        )
+        logger.info(f"{name}: {count:,} multiple-choice questions each ask about one option drawn by hash.")
     if column := next((draft.answer_column for draft in drafts if draft.answer_column), None):
         how = f", as {min(codings)}" if len(codings) == 1 else ""
         count = sum(bool(draft.positions) for draft in drafts)

@@ -102,9 +102,8 @@ def record_row(record: Record) -> dict[str, Any]:
 def _as_floats(value: Any) -> Any:
     if value is None or isinstance(value, float):
         return value
-    return (
-        [*map(_as_floats, value)] if getattr(value, "ndim", isinstance(value, list | tuple)) else float(value)
-    )
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return [_as_floats(item) for item in value] if is_list else float(value)
 
 
 def _records(
@@ -157,7 +156,8 @@ def _guesses(rows: list[dict[str, Any]], given: BeliefFormat) -> Iterator[dict[s
     turns = [column for column in cells if words[column] & _TURN_WORDS and not words[column] & _BELIEF_WORDS]
     likely = [column for column in numbers if words[column] & _BELIEF_WORDS]
     likely = likely or [column for column in numbers if column not in turns]
-    likely.sort(key=lambda column: bool(words[column] & {*LAST_WORDS}) - bool(words[column] & {*FIRST_WORDS}))
+    # Columns that are named like a first belief come first, and those like a last belief last.
+    likely.sort(key=lambda c: (not words[c].isdisjoint(LAST_WORDS), words[c].isdisjoint(FIRST_WORDS)))
     layouts: list[dict[str, str]] = [{}]
     if len(likely) > 1:
         layouts.append({"prior_column": likely[0], "posterior_column": likely[-1]})
