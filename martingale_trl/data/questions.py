@@ -158,9 +158,9 @@ def _refuse_mostly_open_questions(drafts: list[Draft | str], name: str) -> None:
     """Wording does not give every open question away, so the rest of such a file cannot be trusted."""
     if (count := drafts.count(OPEN_ENDED)) > len(drafts) / 2:
         raise MartingaleError(
-            f"{name}, row {drafts.index(OPEN_ENDED) + 1}: the question is open-ended, as are {count:,} of the "
-            f"{len(drafts):,} rows, so it has no probability of yes. List each question's possible answers "
-            "in a column `options`, or rewrite it to ask for yes or no"
+            f"{name}, row {drafts.index(OPEN_ENDED) + 1}: the question is open-ended, as are {count:,} of "
+            f"the {len(drafts):,} rows, so it has no probability of yes. List each question's possible "
+            "answers in a column `options`, or rewrite it to ask for yes or no"
         )
 
 
@@ -183,7 +183,9 @@ def _refuse_partly_readable_labels(drafts: list[Draft | str], name: str) -> None
 
 def _log_how_it_was_read(name: str, drafts: list[Draft], codings: set[str]) -> None:
     if count := sum(len(draft.choices) > 2 for draft in drafts):
-        logger.info(f"{name}: {count:,} multiple-choice questions each ask about one option drawn by hash.")
+        logger.info(
+            f"{name}: {count:,} multiple-choice questions each ask about one option, drawn at random."
+        )
     if column := next((draft.answer_column for draft in drafts if draft.answer_column), None):
         how = f", as {min(codings)}" if len(codings) == 1 else ""
         count = sum(bool(draft.positions) for draft in drafts)
