@@ -83,7 +83,7 @@ def name_of(model: str | Model, args: PolicyConfig) -> str:
 
 
 def identity(model: Model, args: PolicyConfig, was_loaded: bool) -> dict[str, str]:
-    """What tells these starting weights from others. `was_loaded` says that the trainer read them from files."""
+    """What tells these starting weights from others. `was_loaded` says that the trainer loaded them."""
     found, is_wrapped = {"model": name_of(model, args)}, isinstance(model, PeftModel)
     if sharding.shards_weights(args):  # No rank holds them, so their files stand for them.
         if Path(source := model.config.name_or_path).is_dir():
