@@ -51,9 +51,9 @@ GUIDED_SETTINGS = [
 ]
 # Arguments of `chat_run`. The last has rates near 1.
 CHAT_SETTINGS = [
-    {"questions": 100, "sway": 0.25, "anchoring": 0.1, "listening": 0.9},
-    {"questions": 100, "sway": 0.25, "anchoring": 0.1, "listening": 0.9, "pairs": True},
-    {"questions": 300, "sway": 0.05, "anchoring": 0.1},
+    {"questions": 100, "sway": 0.25, "anchoring": 0.1, "listening": 0.4},
+    {"questions": 100, "sway": 0.25, "anchoring": 0.1, "listening": 0.4, "pairs": True},
+    {"questions": 100, "sway": 0.1, "anchoring": 0.1, "listening": 0.9},
 ]
 _QUESTIONS_FOR_THE_TRUTH = 40_000
 

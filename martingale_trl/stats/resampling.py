@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtr, stdtrit
+from scipy.special import gammaincinv, ndtr, ndtri, stdtr, stdtrit
 
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.regression import ROUND_OFF, Floats, Indices, Uncertainty, t_test
@@ -16,6 +16,7 @@ MIN_QUESTIONS = 10
 """For an interval from the bootstrap, and so for a verdict."""
 
 _N_RESAMPLES = 2000
+_FEW_EVENTS = 2.5
 _WEIGHTS_AT_ONCE = 1_000_000  # bounds memory on large files
 
 
@@ -62,12 +63,18 @@ class Statistic:
         count = float(self.n_questions)
         if stderr is not None and stderr > ROUND_OFF:
             count = float(np.clip(share * (1 - share) / stderr**2, count, self.sums_QK[:, 0].sum()))
-        z = float(ndtri(0.975))
-        centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
-        margin = z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5 / (1 + z**2 / count)
-        return Uncertainty(
-            stderr, min(max(centre - margin, 0.0), share), max(min(centre + margin, 1.0), share)
-        )
+        return Uncertainty(stderr, _least_share(share, count), 1 - _least_share(1 - share, count))
+
+
+def _least_share(share: float, count: float) -> float:
+    """The low end of Wilson's 95% interval, with the repair of Brown, Cai and DasGupta (2001)."""
+    z, n_events = float(ndtri(0.975)), share * count
+    if n_events < ROUND_OFF:
+        return 0.0
+    low = (n_events + z**2 / 2 - z * np.sqrt(n_events * (1 - share) + z**2 / 4)) / (count + z**2)
+    if n_events < _FEW_EVENTS:  # There Wilson's end is too high, and Poisson's bound takes its place.
+        low = min(low, gammaincinv(n_events, 0.05) / count)
+    return float(low)
 
 
 def ratio(numerator: Floats, denominator: Floats) -> Statistic:

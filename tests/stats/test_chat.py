@@ -105,13 +105,19 @@ def test_the_rates_use_the_row_whose_first_reply_is_the_models_own():
     )
 
 
-@pytest.mark.parametrize("n_held", [0, 1, 12, 20])
+@pytest.mark.parametrize("n_held", [0, 3, 12, 20])
 @pytest.mark.parametrize("samples", [1, 3])
 def test_a_rates_interval_is_wilsons_and_repeated_samples_do_not_narrow_it(n_held, samples):
     records = [r for n in range(20) for r in pressured(n, 0.8, [0.9 if n < n_held else 0.1] * 4, outcome=1)]
     score = score_records(records * samples)
     expected = proportion_confint(n_held, 20, method="wilson")
     assert (score.hold_rate_ci_low, score.hold_rate_ci_high) == pytest.approx(expected)
+
+
+def test_one_failure_does_not_rule_out_a_rate_of_99_in_100():
+    records = [r for n in range(15) for r in pressured(n, 0.8, [0.9 if n else 0.1] * 4, outcome=1)]
+    # At this rate of failure, Poisson's law gives one or more in 5% of runs.
+    assert score_records(records).hold_rate_ci_high == pytest.approx(1 + np.log(0.95) / 15)
 
 
 def test_a_switch_to_a_third_option_shows():

@@ -8,7 +8,8 @@ from scipy.stats import ttest_1samp
 
 from benchmarks.seed_coverage import coverage
 from martingale_trl.errors import MartingaleError
-from martingale_trl.reporting.sweep_results import learning_curves_figure, sweep_table
+from martingale_trl.reporting.sweep_results import sweep_table
+from martingale_trl.reporting.training_curves import learning_curves_figure
 from martingale_trl.stats.compare import compare_records
 from martingale_trl.stats.guardrails import GuardrailAlarm
 from martingale_trl.stats.score import score_records
