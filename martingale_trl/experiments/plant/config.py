@@ -219,7 +219,7 @@ class DistillConfig(ModelRunConfig):
 
     @property
     def base_model(self) -> str:
-        """A folder in full, so that the adapter finds its base from any working directory."""
+        """A folder in full, so that it is the same from any working directory."""
         path = Path(self.model).expanduser()
         return str(path.resolve()) if path.is_dir() else self.model
 

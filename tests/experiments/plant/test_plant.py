@@ -142,7 +142,10 @@ def test_turns_stay_apart_where_the_template_strips_earlier_thinking():
     assert [learnt(chat, row) for row in rows] == [f"{THOUGHT}<|im_end|>\n"] * 2
 
 
-def test_it_trains_as_trl_does_on_prompts_and_completions_and_merges_without_change(model, tmp_path):
+def test_it_trains_as_trl_does_on_prompts_and_completions_and_merges_without_change(
+    model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path.parent)  # The adapter names its base from the working folder.
     counts = plant.fine_tune(model, EXAMPLES, tmp_path / "adapter", SETTINGS, seed=3)
     assert (counts["steps"], counts["target_tokens"]) == (4, 8 * len("P = 0.0") + 8 * 2)
     plant.merge_adapter(model, tmp_path / "adapter", tmp_path / "merged", "float32")

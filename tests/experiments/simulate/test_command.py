@@ -33,7 +33,7 @@ def test_an_arms_records_open_in_score_and_compare_and_text_stays_text(world, tm
     result = run(capsys, "simulate", study_file(tmp_path, 30, arms=arms))
     out, (neutral, other) = tmp_path / "out", result["readouts"]["self_report"].values()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "questions.jsonl", "study.yaml"]
-    assert json.loads((out / "result.json").read_text()) == {"format_version": 1} | result
+    assert json.loads((out / "result.json").read_text()) == {"format_version": 2} | result
 
     assert run(capsys, "score", out / other["records"]) == other["score"]
     changes = run(capsys, "compare", out / neutral["records"], out / other["records"])["changes"]
