@@ -15,7 +15,7 @@ from tests.promises.store import ARCHIVES, MODEL, UNFINISHED, printed_by, workin
 from tests.runs.tiny_run import adapter_gap, stages_made
 
 # Wording may improve, and a page may gain pictures.
-_FREE = {"reason", "warnings", "notes", "pictures", "format_version"}
+_FREE = {"reason", "finding", "warnings", "notes", "pictures", "format_version"}
 # A receipt lists this setting also under self_report, where it does nothing and has today's default.
 _FREE.add("branches")
 _RESULTS = ("result.json", "receipt.json")

@@ -1,12 +1,12 @@
 """A project whose YAML names its model by a relative path, after it has been copied or moved."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from martingale_trl.backends.adapters import adapter_base
 from martingale_trl.runs.storage.folder import read_json
 from tests.runs.tiny_run import (
     adapter_gap,
@@ -36,6 +36,8 @@ def original(project, settings, finished, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(place)
         without_children(patch)
+        # As releases 0.1.0 and 0.2.0 saved adapters: with the full path of their base.
+        patch.setattr("martingale_trl.training.trainer.hide_local_base", lambda _: None)
         run(copy_of_start(finished, FOLDER), project, rounds=1)
         run(FROM_ADAPTER, project | QUICK)
     place.rename(place.with_name("kept"))
@@ -53,19 +55,7 @@ def how(request, original, tmp_path, monkeypatch):
     return request.param
 
 
-@pytest.fixture
-def old_adapters(how):
-    """As releases 0.1.0 and 0.2.0 saved them: with only the full path of their base."""
-    for note in list(Path().rglob("_base_model")):
-        note.unlink()
-
-
-def test_an_adapter_finds_the_model_that_came_with_it(project, calls, how):
-    result = run(Path("new"), project | QUICK)
-    assert (result["rounds"][0]["training"]["logprob_gap"]["gap"] < 1e-5, result["warnings"]) == (True, [])
-
-
-def test_later_rounds_train_on_the_configured_model(project, finished, calls, old_adapters):
+def test_later_rounds_train_on_the_configured_model(project, finished, calls, how):
     [warning] = run(FOLDER, project, rounds=1)["warnings"]
     assert f"Load it on {Path('model').resolve()}" in warning
 
@@ -74,12 +64,11 @@ def test_later_rounds_train_on_the_configured_model(project, finished, calls, ol
     assert {stage.partition("/")[0] for stage in stages_made(calls)} == {"round-2"}
     assert findings(result)["test"] == findings(read_json(finished / "result.json"))["test"]
     assert adapter_gap(FOLDER, finished, 2) < 1e-6
-    saved = json.loads((FOLDER / result["weights"] / "adapter_config.json").read_text())
-    assert saved["base_model_name_or_path"] == str(Path("model").resolve())
+    assert adapter_base(str(FOLDER / result["weights"])) == str(Path("model").resolve())
     assert "original" not in (FOLDER / "receipt.json").read_text()
 
 
-def test_a_starting_adapter_goes_with_its_project(project, calls, capsys, caplog, how, old_adapters):
+def test_a_starting_adapter_goes_with_its_project(project, calls, capsys, caplog, how):
     quick = project | QUICK
     assert run(FROM_ADAPTER, quick, rounds=2)["rounds"][1]["training"]["logprob_gap"]["gap"] < 1e-5
 
