@@ -27,6 +27,7 @@ from martingale_trl.data.config_file import read_config
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.experiments.plant.config import DistillConfig
 from martingale_trl.experiments.simulate.config import HumanConfig, InstructorConfig, StudyConfig
+from martingale_trl.measuring import sample_records
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.sweep import SweepSettings, read_sweep
 from martingale_trl.training.recipe import parse_recipe
@@ -62,7 +63,7 @@ def test_every_command_line_parses():
     lines = [words for block in blocks("bash") for words, _ in command_lines(block)]
     for words in lines:
         assert build_parser(words[:1]).parse_args(list(map(with_underscores, words))).command == words[0]
-    assert len(lines) == 33
+    assert len(lines) == 35
 
 
 def load_yaml(path):
@@ -128,11 +129,13 @@ def refused_flags(command, names, table):
 
 def refused_arguments(function, text):
     call = re.search(r"```text\n(.*?\))\n\n", text, re.S)[1]
-    names = re.findall(r"(?:\(|,\s+)(\w+)(?==|,|\)$)", call)
+    names = re.findall(r"(?:\(|,\s+)([a-z]\w*)(?==|,|\)$)", call)
     parameters = inspect.signature(function).parameters
     taken = set(parameters)
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         taken |= {*MeasureSettings.of().flat(), *(each.name for each in fields(BackendConfig))}
+    if function is martingale_trl.measure:
+        taken |= set(inspect.signature(sample_records).parameters)
     assert names
     return [name for name in names if name not in taken]
 
@@ -259,6 +262,9 @@ def test_rollouts_are_trained_on_offline_and_grpo_takes_the_reward_and_the_callb
     run_example("train.py", model, "rollouts.jsonl", "offline")
     assert is_trained("offline")
 
+    # The callback is now guided by default. This is the changelog's upgrade step.
+    grpo = Path("examples/grpo.py")
+    grpo.write_text(grpo.read_text().replace("template=TEMPLATE", 'template=TEMPLATE, readout="self_report"'))
     flags = "--use_cpu --bf16 false --max_steps 3 --num_generations 2 --per_device_train_batch_size 24"
     run_example(
         "grpo.py", save_forecaster(tmp_path / "forecaster"), "questions.jsonl", "grpo", *flags.split()

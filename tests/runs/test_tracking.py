@@ -224,10 +224,10 @@ def test_the_runs_own_error_passes_through_and_marks_the_run_failed(tmp_path):
 
 
 def test_a_newer_journal_is_refused_and_kept(tmp_path):
-    (tmp_path / "journal.json").write_text('{"format_version": 2}')
+    (tmp_path / "journal.json").write_text('{"format_version": 99}')
     with pytest.raises(MartingaleError, match="newer martingale-trl"):
         train(tmp_path, 1.0)
-    assert (tmp_path / "journal.json").read_text() == '{"format_version": 2}'
+    assert (tmp_path / "journal.json").read_text() == '{"format_version": 99}'
 
 
 def test_the_clients_own_settings_count_and_a_login_prompt_has_a_limit(tmp_path, monkeypatch):

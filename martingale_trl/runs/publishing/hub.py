@@ -75,8 +75,10 @@ def push_run(config: RunConfig, hub: HubSettings) -> str:
                 )
     # A starting adapter keeps its own LoRA settings, whatever the file says.
     used = {key: value for key, value in config.training.items() if not (config.adapter and "lora_" in key)}
-    method = ({"online": True} if config.online else {"reward_mode": "martingale"}) | used  # The default
-    method |= asdict(config.curriculum) if config.curriculum else {}
+    method: dict[str, Any] = {"online": True} if config.online else {"reward_mode": "martingale"}
+    method |= used
+    if config.curriculum:
+        method |= asdict(config.curriculum)
     method |= {"rounds": result["rounds"][-1]["round"], "chosen_round": chosen, "seed": config.seed}
     method |= {"readout": config.readout, "samples_per_question": config.rollouts.samples_per_question}
     return push_model(
