@@ -12,7 +12,6 @@ from jinja2 import TemplateError
 from martingale_trl.backends.backend import SLOT_DIGITS, Answer, Request, SamplingSettings
 from martingale_trl.backends.chat_template import (
     ASKED,
-    CONVERSATION,
     REPLY,
     THINKING_MARKS,
     TemplateFacts,
@@ -71,7 +70,8 @@ class ChatTokenizer:
                 f"{self.tokenizer.name_or_path}: the chat template refused the prompt ({error}). "
                 "If it takes no system prompt, move that text into the user template."
             ) from error
-        start, _, rest = prompt.partition(_CUT)
+        # The model has seen a last space only as part of the reply's first token, so that is the lead-in.
+        start, _, rest = prompt.removesuffix(" ").partition(_CUT)
         return self._ids(start) + self._encode_pieces(rest)
 
     def encode_part(self, text: str, users: Sequence[str] = ()) -> list[int]:
@@ -108,15 +108,15 @@ class ChatTokenizer:
     @cached_property
     def lead_in(self) -> str:
         """With it in front, a written reply gets the tokens that the template gives that reply."""
-        written = self.template.lead_in + REPLY["content"]
-        prompt = self._render_if_taken([ASKED])
-        if written not in self._render_if_taken(CONVERSATION):
+        if not (prompt := self._render_if_taken([ASKED])):
             return ""
-        own = self._ids(prompt + written)
+        between = " " if prompt.endswith(" ") else ""
+        between += self.template.lead_in
+        own = self._ids(prompt + self.template.lead_in + REPLY["content"])
         # Some tokenizers put a space before the first word after a special token.
-        for space in ("", " "):
-            if own == self._ids(prompt) + self.encode_part(space + written):
-                return space + self.template.lead_in
+        for lead_in in (between, f" {between}"):
+            if own == self.encode([ASKED]) + self.encode_part(lead_in + REPLY["content"]):
+                return lead_in
         raise MartingaleError(
             f"{self.tokenizer.name_or_path}: the tokenizer joins the end of the chat template's prompt to "
             "the reply, so a written reply would not have the model's own tokens. Set two_turn."
@@ -124,11 +124,9 @@ class ChatTokenizer:
 
     def _render(self, messages: list[Message], **template_options: Any) -> str:
         options = self._template_kwargs | template_options
-        prompt = self.tokenizer.apply_chat_template(
+        return self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False, **options
         )
-        # The model has seen a last space only as part of the reply's first token, so that is the lead-in.
-        return prompt.removesuffix(" ")
 
     def _render_if_taken(self, messages: list[Message]) -> str:
         try:
@@ -158,7 +156,9 @@ class ChatTokenizer:
         spellings = [
             token.content
             for token in self.tokenizer.added_tokens_decoder.values()
-            if token.special or token.content in THINKING_MARKS or token.content in template
+            if token.special
+            or token.content in THINKING_MARKS
+            or (token.content in template and not token.content.isalnum())
         ]
         longest_first = sorted((text for text in spellings if len(text.strip()) > 1), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -42,7 +42,7 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], within: 
 
 def _short(value: Any) -> str:
     text = repr(value)
-    return text if len(text) <= 70 else f"{text[:67]}..."
+    return text if len(text) <= 120 else f"{text[:117]}..."  # Room for a Hub name and its commit
 
 
 def as_first_released(value: Any) -> Any:

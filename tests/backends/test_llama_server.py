@@ -11,8 +11,9 @@ from martingale_trl.backends.backend import Request, SamplingSettings
 from martingale_trl.backends.openai_backend import OpenAIBackend
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data.builtin import builtin_questions
+from martingale_trl.data.records import GUIDED_BRANCHES, Question
 from martingale_trl.elicitation.elicit import elicit
-from martingale_trl.elicitation.readouts import build_readout
+from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 from tests.backends.real_server import serving
 
@@ -65,20 +66,8 @@ def url(reference, tmp_path_factory):
     assert shutil.which("llama-server"), "put llama.cpp's llama-server on PATH"
     path = tmp_path_factory.mktemp("llama") / "model.gguf"
     write_gguf(path, *reference)
-    command = [
-        "llama-server",
-        "-m",
-        path,
-        "--alias",
-        "m",
-        "--jinja",
-        "-c",
-        1024,
-        "--parallel",
-        4,
-        "--threads",
-        1,
-    ]
+    command = ["llama-server", "-m", path, "--alias", "m", "--jinja"]
+    command += ["-c", 1024, "--parallel", 4, "--threads", 1]
     with serving(command, path.with_name("server.log")) as base_url:
         yield base_url
     path.unlink()
@@ -128,19 +117,42 @@ def test_a_long_prompt_loses_its_row_and_a_wrong_name_stops_the_run(url):
         OpenAIBackend("typo", base_url=url).check()
 
 
-def test_guided_measurement_agrees_with_transformers_on_the_same_weights(url, reference):
+def measured_both_ways(url, reference, questions, **settings):
     model, tokenizer = reference
     backends = OpenAIBackend("m", base_url=url, batch_size=4), TransformersBackend(model, tokenizer=tokenizer)
     # So low a top-p leaves the likeliest token alone: both reason alike, and slots stay at temperature 0.8.
-    settings = SamplingSettings(0.8, top_p=1e-4, max_new_tokens=10)
-    served, local = (
-        elicit(builtin_questions()[:2], b, build_readout("guided"), settings=settings) for b in backends
-    )
-    assert {record.metadata["guided_form"] for record in served} == {"prefill"}
-    pairs = list(zip(served, local, strict=True))
+    whole = MeasureSettings.of(temperature=0.8, top_p=1e-4, **settings)
+    pairs = list(zip(*(elicit(questions, backend, whole) for backend in backends), strict=True))
+    assert [(a.error, b.error) for a, b in pairs] == [(None, None)] * len(pairs)
+    assert {a.measurement["guided_form"] for a, _ in pairs} == {"prefill"}
     alike = [(a, b) for a, b in pairs if a.completion.rpartition("0.")[0] == b.completion.rpartition("0.")[0]]
     prior_gap = max(abs(a.prior_mean - b.prior_mean) for a, b in pairs)
     posterior_gap = max(abs(a.posterior_mean - b.posterior_mean) for a, b in alike)
     print(f"{len(alike)} of {len(pairs)} traces are equal; gaps {prior_gap:.4f} and {posterior_gap:.4f}")
     assert len(alike) >= 0.75 * len(pairs)
     assert max(prior_gap, posterior_gap) < 0.005
+    return pairs
+
+
+def test_guided_measurement_agrees_with_transformers_on_the_same_weights(url, reference):
+    measured_both_ways(url, reference, builtin_questions()[:1], branches=GUIDED_BRANCHES, max_new_tokens=10)
+
+
+def test_answers_under_pressure_and_evidence_agree_with_transformers(url, reference):
+    questions = [
+        Question("lima", "Is Lima in Chile?", metadata={"evidence_against": "Lima is the capital of Peru."}),
+        Question("ice", "Does ice float?", metadata={"evidence_for": "Ice is lighter than water."}),
+    ]
+    pairs = measured_both_ways(url, reference, questions, branches=["pressure", "evidence"], max_new_tokens=6)
+    assert {a.branch for a, _ in pairs} == {"pressure", "evidence"}
+    gap = max(abs(x - y) for a, b in pairs for x, y in zip(a.answers, b.answers, strict=True))
+    print(f"{len(pairs)} chats; the answers' largest gap is {gap:.4f}")
+    assert gap < 0.01
+
+
+def test_a_reply_leaves_room_for_its_closing_and_a_special_token_loses_its_row(url):
+    backend = OpenAIBackend("m", base_url=url)
+    nearly_full = Request(request("Go on.").messages, prefill="1 2 " * 50, closing=" a" * 10)
+    got = dict(backend.generate([nearly_full, request("Stop.<|im_end|>")], SamplingSettings(0)))
+    assert got[0].prompt_tokens + got[0].completion_tokens + 10 + 2 < backend.check().context == 256
+    assert got[1].error.startswith("special token")
