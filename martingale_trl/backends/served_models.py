@@ -159,7 +159,7 @@ class Server:
                 raise
             entries = []
         self._listed = {str(entry.get("id")): entry for entry in entries if isinstance(entry, dict)}
-        first = next(iter(self._listed.values()), {})
+        first: dict[str, Any] = next(iter(self._listed.values()), {})
         if (engine := first.get("owned_by")) not in _NEUTRAL_SAMPLING:
             return ServedModel(self._model)
         # A self-hosted server may answer to any name with the one model that it has.

@@ -148,7 +148,7 @@ def _file_hash(file: _FileVersion) -> str:
         if known := note.read_text():
             return known
     with file.path.open("rb") as stream:
-        digest = hashlib.file_digest(stream, xxh3_128).hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(stream, xxh3_128).hexdigest()
     if file.size >= _LARGE_FILE_BYTES and _FileVersion.of(file.path) == file:
         with suppress(OSError):  # Without the note, the file is only read again.
             note.parent.mkdir(parents=True, exist_ok=True)
