@@ -130,7 +130,8 @@ def stored_settings(checkpoint: Path) -> dict[str, Any] | None:
 def require_same_settings(checkpoint: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """A name that only one side has is of another version of a library, or another kind of launch."""
     shared = [name for name in now if name in before]
-    if changes := changed_settings(*({name: side[name] for name in shared} for side in (before, now))):
+    old, new = ({name: side[name] for name in shared} for side in (before, now))
+    if changes := changed_settings(old, new):
         raise MartingaleError(
             f"the settings differ from those of {checkpoint}: {'; '.join(changes)}. Restore them, or begin a "
             "new training with its weights as the model."

@@ -109,7 +109,8 @@ class PolicyConfig(BaseConfig):
         if not self.bf16 and os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16":
             # The launcher's precision would otherwise meet weights that were loaded for another.
             os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
-        if self.greater_is_better is None and self.metric_for_best_model is not None:
+        direction = self.greater_is_better  # type: ignore[has-type]
+        if direction is None and self.metric_for_best_model is not None:
             self.greater_is_better = _greater_is_better(self.metric_for_best_model)
         super().__post_init__()
 
@@ -258,7 +259,7 @@ def _greater_is_better(metric: str) -> bool:
 
 def fill_defaults(args: PolicyConfig, defaults: Mapping[str, Any]) -> None:
     """Set what the user left unset. A default that was filled in earlier counts as unset."""
-    filled = vars(args).setdefault("filled_defaults", {})
+    filled = args.filled_defaults = dict(getattr(args, "filled_defaults", {}))
     for name in defaults.keys() & {each.name for each in fields(args)}:
         if getattr(args, name) in (None, filled.get(name)):
             setattr(args, name, defaults[name])
@@ -278,8 +279,11 @@ def check_config(args: PolicyConfig) -> None:
 
 def reward_settings(args: PolicyConfig) -> RewardSettings:
     """The online config has no `reward_mode`: its trainer fills in each of its objectives in turn."""
-    names = [each.name for each in fields(RewardSettings) if hasattr(args, each.name)]
-    return RewardSettings(**{"reward_mode": "martingale"} | {name: getattr(args, name) for name in names})
+    values = {
+        each.name: getattr(args, each.name) for each in fields(RewardSettings) if hasattr(args, each.name)
+    }
+    values.setdefault("reward_mode", "martingale")
+    return RewardSettings(**values)
 
 
 def loss_settings(args: MartingaleConfig) -> LossSettings:

@@ -26,6 +26,7 @@ from tests.training.forecaster import forecaster, logged
 from tests.training.guided_model import (
     PROMPT,
     QUESTIONS,
+    numerate_model,
     online_trainer,
     save_numerate_model,
     watch_sampling,
@@ -119,16 +120,20 @@ def test_a_backend_that_is_handed_the_adapter_trains_like_the_live_model(tmp_pat
 
 def vllm_stand_in(server, model, is_processed):
     """The routes of vLLM 0.35, on a real model."""
-    adapters, tokenizer, lock = {}, tiny_tokenizer(), threading.Lock()
+    adapters, tokenizer, lock = {"m": numerate_model()}, tiny_tokenizer(), threading.Lock()
 
     def respond(body):
         if "lora_path" in body:
             adapters[body["lora_name"]] = AutoPeftModelForCausalLM.from_pretrained(body["lora_path"])
             return Reply("Success")
-        ids, logprobs, draws, end = [], [], torch.Generator().manual_seed(body["seed"]), "length"
+        prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
+        return Reply({"choices": [choice(body, each) | {"index": n} for n, each in enumerate(prompts)]})
+
+    def choice(body, prompt):
+        ids, logprobs, draws, end = [], [], torch.Generator().manual_seed(body.get("seed", 0)), "length"
         while len(ids) < body["max_tokens"] and end == "length":
             with lock, torch.no_grad():
-                logits = adapters[body["model"]](torch.tensor([body["prompt"] + ids])).logits[0, -1]
+                logits = adapters[body["model"]](torch.tensor([prompt + ids])).logits[0, -1]
             tempered = (logits / (body["temperature"] or 1e-4)).log_softmax(-1)
             shown = tempered if is_processed else logits.log_softmax(-1)
             ids.append(torch.multinomial(tempered.exp(), 1, generator=draws).item())
@@ -138,7 +143,7 @@ def vllm_stand_in(server, model, is_processed):
         assert body.get("return_tokens_as_token_ids") or len(wanted) < 2
         top = {f"token_id:{token}": shown[token].item() for token in wanted}
         listed = {"token_logprobs": logprobs, "top_logprobs": [top]}
-        return Reply({"choices": [{"text": "", "finish_reason": end, "token_ids": ids, "logprobs": listed}]})
+        return {"text": "", "finish_reason": end, "token_ids": ids, "logprobs": listed}
 
     server.owner, server.respond = "vllm", respond
     return {
