@@ -12,7 +12,9 @@ def test_a_measurement_prints_as_a_table_and_its_name_stays_text():
     for text in (repr(measurement), measurement._repr_html_()):
         assert f"{measurement.score.anchoring:+.3f}" in text
         assert measurement.score.finding in text
-        assert "fewer than 50 questions" in text
+        assert "fewer than 50 questions" not in text, "it cannot change so clear a finding"
+    lossy = Measurement([*RECORDS, *(replace(each, beliefs=None, error="refusal") for each in RECORDS)])
+    assert "50% of the rows were dropped" in repr(lossy)
     assert "<b>" not in measurement._repr_html_()
 
 
