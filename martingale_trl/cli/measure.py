@@ -49,13 +49,13 @@ def run(args: Namespace) -> None:
         model: measure(model, args.questions, output_dir=to, **settings) for model, to in folders.items()
     }
     for model, measurement in measured.items():
-        for warning in measurement.score.warnings:
+        for warning in measurement.score.decisive_warnings:
             logger.warning(f"{model}: {warning}" if len(measured) > 1 else warning)
     if len(measured) == 1:
         [model] = measured
         score = measured[model].score
         notes = filter(None, [score.finding, power_sentence(score), f"Report: {folders[model] / PAGE}"])
-        return show(args, "\n".join([score_table({model: score}), "", *notes]), score.to_dict())
+        return show(args, "\n".join([score_table({model: score}, brief=True), "", *notes]), score.to_dict())
     named_runs = [Measurement(each.records, model) for model, each in measured.items()]
     several = report(*named_runs, path=joint_page, side_by_side=True)
     show(args, repr(several), {model: each.score.to_dict() for model, each in measured.items()})

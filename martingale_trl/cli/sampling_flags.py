@@ -99,6 +99,6 @@ def build_reader(args: Namespace) -> Readout:
 def print_score(records: list[Record], args: Namespace) -> None:
     # Not strict: a trial on two questions has no slope, and has not failed.
     score = score_quietly(records)
-    for warning in score.warnings:
+    for warning in score.decisive_warnings:
         logger.warning(warning)
-    show(args, score_table({Path(args.output).name: score}), score.to_dict())
+    show(args, score_table({Path(args.output).name: score}, brief=True), score.to_dict())
