@@ -35,7 +35,9 @@ sampling = {
     "max_new_tokens": args.max_completion_length,
 }
 trainer.add_callback(
-    MartingaleEvalCallback(trainer, rows["test"], eval_steps=50, template=TEMPLATE, **sampling)
+    MartingaleEvalCallback(
+        trainer, rows["test"], readout="self_report", eval_steps=50, template=TEMPLATE, **sampling
+    )
 )
 trainer.train()
 trainer.save_model()
