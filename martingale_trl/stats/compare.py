@@ -11,6 +11,7 @@ from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.stats.belief_table import QUESTION_KINDS, BeliefTable
 from martingale_trl.stats.caveats import LARGE_SHARE, Caveat, listed, warning_fields
+from martingale_trl.stats.chat import RATES
 from martingale_trl.stats.differences import (
     difference_caveats,
     measuring_differences,
@@ -158,6 +159,11 @@ def _compare(
     for name in (*COMPARED_FIGURES, *SCORE_FIELDS):
         if name in old and name in new and name not in changes:
             changes[name] = Change.of(new[name] - old[name], n_readable, alpha)
+    for name in changes.keys() & {*RATES}:
+        # Resampling hides the uncertainty of a share of few questions, or of one at 0 or 1 in both runs.
+        is_few = min(run[name].n_questions for run in statistics) < MIN_QUESTIONS
+        if is_few or changes[name].ci_low == changes[name].ci_high:
+            changes[name] = Change(changes[name].estimate)
     for name in dict.fromkeys(["slope", *judged, *({"chat_slope"} & changes.keys())]):
         # Any one of the judged figures can earn the verdict, so they share its error rate.
         shared_alpha = alpha / len(judged) if name in judged else alpha
@@ -167,7 +173,7 @@ def _compare(
     checks = list(Guardrails(resampled[0], resampled[1], _counts(guarded), alpha).checks())
     checks_by_kind, kinds_too_small = _check_kinds_apart(tables, judged, seed, alpha)
     checks += checks_by_kind + [GuardrailCheck(a.name, a.state, a.failure, topic=a.name) for a in further]
-    verdict, headline = decide(before, after, sizes, checks, n_readable, alpha)
+    verdict, headline = decide(before, after, sizes, changes["abs_slope"], checks, n_readable, alpha)
     can_estimate_need = verdict == "inconclusive" and n_readable >= MIN_QUESTIONS
     differences = measuring_differences(*tables)
     if obstacle := why_not_comparable(differences):
@@ -249,9 +255,10 @@ def _check_kinds_apart(
     """
     kinds = np.max([table.question_kinds() for table in tables], axis=0)
     present = np.unique(kinds).tolist()
-    checks, too_small = [], []
+    checks: list[GuardrailCheck] = []
+    too_small = []
     for kind in present if len(present) > 1 else ():
-        ids = [tables[0].question_ids[number] for number in np.flatnonzero(kinds == kind)]
+        ids = [tables[0].question_ids[number] for number in np.flatnonzero(kinds == kind).tolist()]
         if len(ids) < MIN_QUESTIONS:
             too_small.append(QUESTION_KINDS[kind])
             continue

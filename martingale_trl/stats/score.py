@@ -31,7 +31,7 @@ from martingale_trl.stats.score_fields import Score as Score
 logger = logging.getLogger(__name__)
 
 _FIELDS = {each.name for each in fields(Score)}
-_PLANNED_FIGURES = ("slope", "drift", "anchoring", "mean_update")
+_PLANNED_FIGURES = ("slope", "drift", "anchoring", "mean_update", "sway", "chat_anchoring")
 
 
 def martingale_score(

@@ -42,6 +42,7 @@ def decide(
     before: Score,
     after: Score,
     sizes: Mapping[str, Change],
+    slope_size: Change,
     checks: Sequence[GuardrailCheck],
     n_readable: int,
     alpha: float = 0.05,
@@ -53,8 +54,8 @@ def decide(
     smaller = [
         name for name, size in sizes.items() if (size.estimate or 0) < -max(_NEGLIGIBLE[name], ROUND_OFF)
     ]
-    if before.slope and after.slope is not None and abs(after.slope) < abs(before.slope) - ROUND_OFF:
-        smaller.append("slope")
+    if "slope" not in sizes and before.slope_rows == "own" and _change_side(slope_size, "slope") < 0:
+        smaller.append("slope")  # It is not judged, but copying the prior is a way to game it.
     if failures and smaller:
         perhaps = f" It may also be that {doubts}." if doubts else ""
         return "gamed", f"The {_named(smaller)} moved toward 0, but {failures}.{perhaps}"

@@ -194,6 +194,24 @@ def test_chat_verdicts(before, after, verdict, guard):
     )
 
 
+def test_a_slope_that_is_not_judged_and_fell_by_chance_is_no_sign_of_gaming():
+    for seed in range(4):
+        before, after = (
+            guided_run(seed=seed + 10 * side, questions=30)
+            + changed(chat_run(seed=0, questions=30, sway=sway), outcome=None)
+            for side, sway in enumerate((0.1, 0.4))
+        )
+        comparison = compare_records(before, after)
+        assert "slope" not in comparison.headline
+        assert comparison.verdict != "improved"
+
+
+def test_a_change_between_two_rates_of_zero_claims_no_certainty():
+    before, after = (chat_run(seed=seed, listening=0.0, noise=0.0) for seed in (0, 1))
+    change = compare_records(before, after).changes["update_rate"]
+    assert (change.estimate, change.ci_low, change.ci_high) == (0, None, None)
+
+
 def test_a_guided_run_that_follows_exact_evidence_less_is_gamed():
     def run(slope, use, seed):
         records = simulated_run(slope, seed=seed)
