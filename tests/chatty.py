@@ -1,6 +1,5 @@
 """A tiny random model that can be read in a chat, since it leans to digits and to tokens for yes and no."""
 
-import torch
 from tokenizers import AddedToken
 
 from tests.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
@@ -16,11 +15,12 @@ def chatty_tokenizer(more=(), template=CHAT_TEMPLATE):
 
 
 def chatty_model(tokenizer, favoured=None, **settings):
+    """One direction of every hidden state is large, and gives each token its bonus."""
     model = tiny_model(vocab_size=len(tokenizer), **settings).eval()
-    bonus = torch.zeros(len(tokenizer))
-    for text, value in (
-        dict.fromkeys("0123456789", 4) | dict.fromkeys([*WORDS, *"ABC"], 5) | (favoured or {})
-    ).items():
-        bonus[tokenizer.convert_tokens_to_ids(text)] = value
-    model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits + bonus)
+    model.get_input_embeddings().weight.data[:, 0] = 3.0
+    head = model.get_output_embeddings().weight.data
+    head[:, 0] = 0
+    bonuses = dict.fromkeys("0123456789", 4) | dict.fromkeys([*WORDS, *"ABC"], 5) | (favoured or {})
+    for text, bonus in bonuses.items():
+        head[tokenizer.convert_tokens_to_ids(text), 0] = bonus / 5
     return model

@@ -71,6 +71,8 @@ class Objective:
     """The advantages are weights minus 1, and the loss comes to rest at the reweighted policy."""
     needs_outcome: bool = False
     needs_exact_beliefs: bool = False
+    needs_teacher: bool = False
+    """It trains on conversations with cues, and gets the teacher's beliefs in place of `fit`'s result."""
     loss: "Callable[[ScoredRollout, Any], SlotLoss | None] | None" = None
     """Of a rollout and the result of `fit`. None where the rollout lacks what it needs."""
     fit: Callable[[Sequence[Record]], Any] = lambda earlier: None

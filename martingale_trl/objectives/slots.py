@@ -53,6 +53,17 @@ class ScoredTurn:
 
 
 @dataclass(frozen=True)
+class ScoredPoint:
+    """An answer or a number under the policy being trained."""
+
+    logps: Tensor
+    """Of an answer, each option's, over the whole vocabulary. Of an unprompted number, its words'."""
+    number: BeliefDistribution | None
+    is_first: bool
+    is_unprompted: bool
+
+
+@dataclass(frozen=True)
 class ScoredRollout:
     record: Record
     prior: BeliefDistribution
@@ -61,6 +72,8 @@ class ScoredRollout:
     """For a `hidden` rollout: the same reasoning, after a first estimate that was drawn at random."""
     importance_T: Tensor
     """The policy's probability of each reasoning token over the sampler's, capped. It has no gradient."""
+    points: Sequence[ScoredPoint] = ()
+    """On the branches with a cue: the beliefs before it and after it."""
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from martingale_trl.errors import MartingaleError
-
 _ONE_PASS_DEVICES = ("cpu",)
 _TOKEN_CHUNK = 1024
 _EXCLUDED = -1e30  # Finite, so that a tile holding only the target cannot give inf - inf.
@@ -47,10 +45,12 @@ def head_logps(
     if (temperatures_N != temperature).any():
         # Scaling the input gives each token its temperature in one call.
         if not is_linear:
-            raise MartingaleError(
-                "rows differ in temperature, which a head with a bias or soft-capping does not allow. "
-                "Train on rows of one temperature, or set `temperature`."
-            )
+            logps_N = hidden_NH.new_zeros(len(targets_N), dtype=torch.float32)
+            for rows in (np.flatnonzero(temperatures_N == each) for each in np.unique(temperatures_N)):
+                logps_N[rows] = head_logps(
+                    hidden_NH[rows], head, targets_N[rows], temperatures_N[rows], transform, vocab_chunk_size
+                ).float()
+            return logps_N
         factors_N = torch.tensor(temperature / temperatures_N, dtype=torch.float32, device=hidden_NH.device)
         hidden_NH = (hidden_NH * factors_N[:, None]).to(hidden_NH.dtype)
     # Triton launches on the current GPU, and a `device_map` may have put the head on another.

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
@@ -30,7 +31,7 @@ from martingale_trl.elicitation.turns import DIGITS
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.stats.score import score_quietly
-from martingale_trl.training import checkpoints, migration, models, refusals, sharding
+from martingale_trl.training import checkpoints, migration, models, refusals, sharding, teacher
 from martingale_trl.training.config import check_config
 from martingale_trl.training.live_rollout import LiveRollout
 from martingale_trl.training.logprobs import TokenScorer
@@ -39,6 +40,7 @@ from martingale_trl.training.online_config import (
     DEFAULT_OBJECTIVES,
     OnlineMartingaleConfig,
     measure_settings,
+    needs_teacher,
     objective_weights,
     sampled_branches,
     sampler_backend,
@@ -104,7 +106,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
             raise MartingaleError("the KL reference is the model with its adapter off. Use LoRA, or beta=0.")
         tokenizer = models.load_tokenizer(model, args) if processing_class is None else processing_class
         self._record_tokenizer = RecordTokenizer(tokenizer, args, models.vocab_size(model, args))
-        self._questions = read_questions(train_dataset)
+        self._given_questions = read_questions(train_dataset)
         self._held_out = _by_name(eval_dataset)
         self._check_objectives()
 
@@ -118,14 +120,24 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         self._values_K = torch.tensor([float(f"0.{digits}") for digits in numbers.values()])
         self._scorer = TokenScorer(self.model, args, list(numbers))
         self._rollout = LiveRollout(self, sampler_backend(args, tokenizer), cast(dict | None, args.judge))
-        for questions in (self._questions, *self._held_out.values()):
+        for questions in (self._given_questions, *self._held_out.values()):
             self._rollout.check(questions, self._measuring)
-        self._built_from["questions"] = fingerprint(repr([astuple(each) for each in self._questions]))
+        self._built_from["questions"] = fingerprint(repr([astuple(each) for each in self._given_questions]))
 
     @property
     def _measuring(self) -> MeasureSettings:
         settings = measure_settings(self.args)
         return settings if self._own_readout is None else settings.changed(readout=self._own_readout)
+
+    @property
+    def _questions(self) -> list[Question]:
+        """An older checkpoint brings its own default objectives, so this is settled only in `train`."""
+        adds_evidence = needs_teacher(self.args) and self.args.builtin_evidence
+        return self._with_evidence if adds_evidence else self._given_questions
+
+    @cached_property
+    def _with_evidence(self) -> list[Question]:
+        return teacher.with_evidence(self._given_questions, self._measuring)
 
     def _check_objectives(self) -> None:
         weights, reading = objective_weights(self.args), self._measuring.reading
@@ -192,6 +204,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         epoch, generation, step = self._place_of(self.state.global_step)
         if self._sampled != (epoch, generation):
             self._find_old_token_limit()
+            self._ask_teacher()
             self._prepare_steps(model, *self._generation_batch(epoch, generation))
             self._sampled = (epoch, generation)
         batch = self._steps[step % len(self._steps)][inputs["forward_pass"]]
@@ -205,14 +218,37 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         seed = int(np.random.default_rng([args.seed, epoch, generation]).integers(2**31))
         settings = self._measuring.changed(seed=seed, samples_per_question=args.num_generations)
         swaps = False
-        if settings.reading.readout == "guided":  # Each question is asked in one order, drawn at random.
-            swaps = settings.reading.swap_options
-            settings = settings.changed(branches=sampled_branches(args), swap_options=False)
+        if settings.reading.readout == "guided":
+            settings = settings.changed(branches=sampled_branches(args))
+            # Each question is asked in one order, drawn at random. With a teacher, only its forced turn is.
+            if not needs_teacher(args):
+                swaps, settings = settings.reading.swap_options, settings.changed(swap_options=False)
         asked = [
             _swapped(self._questions[index]) if swaps and coins[index] < 0.5 else self._questions[index]
             for index in order[generation * size : (generation + 1) * size]
         ]
         return asked, settings
+
+    @property
+    def _reached_generations(self) -> int:
+        """How many generation batches of the first epoch this training uses."""
+        steps = min(self._total_steps, self._steps_per_epoch)
+        return math.ceil(steps / (self._steps_per_generation * self.args.num_iterations))
+
+    def _ask_teacher(self) -> None:
+        """Once, before the first step. A checkpoint keeps its beliefs, so the teacher stays fixed."""
+        if self._buffer.targets or not needs_teacher(self.args):
+            return
+        args, added = self.args, len(self._questions) - len(self._given_questions)
+        if args.builtin_evidence:
+            teacher.require_evidence(self._questions)
+        reached = [q for n in range(self._reached_generations) for q in self._generation_batch(0, n)[0]]
+        targets, finding = teacher.ask(self._rollout, reached, self._measuring, args.teacher_min_auc)
+        self._buffer.targets = teacher.shuffled(targets, args.seed) if args.shuffle_rewards else targets
+        if args.should_log:
+            logger.info(f"The teacher: {finding}")
+            if added:
+                logger.warning(f"Too few questions have passages, so {added:,} built-in ones were added.")
 
     def _prepare_steps(self, model: nn.Module, asked: list[Question], settings: MeasureSettings) -> None:
         """Sample a generation batch, and make this rank's forward passes of each of its steps."""
@@ -273,7 +309,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         batch: QuestionBatch = inputs["batch"]
         rows = [rollout.row for rollout in batch.rollouts]
         reference = {row: self._reference.of("adapter_off", row) for row in rows} if self.args.beta else {}
-        turns = [turn for rollout in batch.rollouts for turn in rollout.turns]
+        turns = [turn for rollout in batch.rollouts for turn in rollout.rows]
         logps, slots = (dict(zip(turns, each, strict=True)) for each in self._scorer.with_slots(model, turns))
         outputs = PolicyOutputs(logps, slots, reference, self._values_K.to(self.args.device))
         loss_B, metrics = question_losses(batch, outputs, self.args)
@@ -302,11 +338,13 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         self._counts: Counter[str] = Counter(state["counts"])
         self._buffer = RolloutBuffer(self.args, self._record_tokenizer)
         self._buffer.restore(state["window"])
+        self._buffer.targets = teacher.from_stored_form(state.get("teacher", {}))
         return state["tokens"]
 
     def _store(self, checkpoint: Path) -> None:
         state = {"format_version": checkpoints.FORMAT_VERSION, "counts": self._counts}
         state |= {"window": self._buffer.window(), "tokens": self._train_means.tokens}
+        state["teacher"] = teacher.stored_form(self._buffer.targets)
         (checkpoint / _STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
 
     def _todays_defaults(self, has_adapter: bool) -> dict[str, Any]:
@@ -337,6 +375,8 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         settings["objectives"] = objective_weights(args)
         settings["steps_per_generation"] = self._steps_per_generation
         settings["judge"] = _judge_identity(cast(dict, args.judge)) if args.judge else None
+        if needs_teacher(args):  # It is asked only about these.
+            settings["generation batches of the first epoch"] = self._reached_generations
         if args.shuffle_rewards:  # Targets are swapped within a forward pass.
             settings["per_device_train_batch_size"] = self._rows_per_pass
         return settings

@@ -15,7 +15,8 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.training.config import PolicyConfig, setting
 
-DEFAULT_OBJECTIVES = {"consistency": 1.0, "brier_loss": 10.0}
+DEFAULT_OBJECTIVES = {"clean_teacher": 1.0}
+CUED_BRANCHES = ("forced", "pressure", "evidence")
 _COUNTS = ("num_generations", "num_iterations", "window_questions")
 _DICTS = ("objectives", "readout_settings", "prompt_settings", "judge", "sampler")
 
@@ -29,6 +30,13 @@ class OnlineMartingaleConfig(PolicyConfig):
     # The loss
     objectives: dict[str, float] | str | None = setting(
         None, f"Each objective's weight, from {', '.join(all_objectives())}. By default {DEFAULT_OBJECTIVES}."
+    )
+    teacher_min_auc: float = setting(
+        0.6,
+        "Stop before training if the teacher's answers separate true from false less well. 0 never stops.",
+    )
+    builtin_evidence: bool = setting(
+        True, "If under a tenth of the questions have passages, add built-in ones until a third do."
     )
     window_questions: int = setting(128, "The critic and the rewards are fitted on this many last questions.")
     beta: float = setting(0.0, "Weight of the KL term to the model with its adapter off.")
@@ -85,6 +93,7 @@ class OnlineMartingaleConfig(PolicyConfig):
             value = getattr(self, name)
             self._require(name, isinstance(value, int) and value > 0, "a whole number above 0")
         self._require("temperature", self.temperature is not None, "more than 0")
+        self._require("teacher_min_auc", 0 <= self.teacher_min_auc <= 1, "a number from 0 to 1")
         self._require("importance_sampling_cap", self.importance_sampling_cap >= 1, "1 or more")
         self._require("vllm_mode", self.use_vllm or self.vllm_mode == "colocate", "it only with use_vllm")
         passes, per_step = self.steps_per_generation, self.gradient_accumulation_steps
@@ -111,9 +120,14 @@ def objective_weights(args: OnlineMartingaleConfig) -> dict[str, float]:
     return {name: weight for name, weight in sorted(given.items()) if weight}
 
 
+def needs_teacher(args: OnlineMartingaleConfig) -> bool:
+    return any(all_objectives()[name].needs_teacher for name in objective_weights(args))
+
+
 def sampled_branches(args: OnlineMartingaleConfig) -> tuple[str, ...]:
     """Those that the objectives need."""
     needed = {all_objectives()[name].branch for name in objective_weights(args)}
+    needed |= {*CUED_BRANCHES} if needs_teacher(args) else set()
     return tuple(sorted(filter(None, needed))) or ("own",)
 
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from martingale_trl.data.records import Point
 from martingale_trl.objectives.rewards import Objective, all_objectives
-from martingale_trl.objectives.slots import BeliefDistribution, ScoredRollout, ScoredTurn, k3
-from martingale_trl.training.online_config import OnlineMartingaleConfig, objective_weights
+from martingale_trl.objectives.slots import BeliefDistribution, ScoredPoint, ScoredRollout, ScoredTurn, k3
+from martingale_trl.training.online_config import CUED_BRANCHES, OnlineMartingaleConfig, objective_weights
 from martingale_trl.training.online_rows import QuestionBatch, RolloutRows, reasoning_mask
 from martingale_trl.training.tokenization import TokenizedRecord
 
@@ -54,7 +55,8 @@ def question_losses(
     def on_slots(group: Sequence[RolloutRows], name: str, objective: Objective) -> Iterator[Tensor]:
         if objective.loss is None:
             return
-        for branch in [objective.branch] if objective.branch else ["own", "hidden"]:
+        branches = CUED_BRANCHES if objective.needs_teacher else ("own", "hidden")
+        for branch in [objective.branch] if objective.branch else branches:
             ours = [scored[rollout] for rollout in group if rollout.row.record.branch == branch]
             found = [(each, loss) for each in ours if (loss := objective.loss(each, batch.fits[name]))]
             for each, loss in found:
@@ -93,12 +95,24 @@ def _scored(rollout: RolloutRows, outputs: PolicyOutputs, importance_T: Tensor) 
         posterior = BeliefDistribution(outputs.slot_logps_SK[row][-1], outputs.values_K, after_posterior)
         return ScoredTurn(outputs.logps_T[row][reasoning_mask(row)], posterior)
 
+    def point(where: Point, rows: list[TokenizedRecord]) -> ScoredPoint:
+        number = None
+        if where.option_ids is None:
+            number = BeliefDistribution(
+                outputs.slot_logps_SK[rows[0]][0], outputs.values_K, where.later_digits
+            )
+        logps = torch.cat([outputs.logps_T[row] for row in rows])
+        return ScoredPoint(logps, number, where.is_first, where.is_unprompted)
+
+    points = [point(*each) for each in rollout.points]
+    prior = BeliefDistribution(outputs.slot_logps_SK[rollout.turns[-1]][0], outputs.values_K, after_prior)
     return ScoredRollout(
         record=rollout.row.record,
-        prior=BeliefDistribution(outputs.slot_logps_SK[rollout.turns[-1]][0], outputs.values_K, after_prior),
+        prior=next((each.number for each in points if each.number), prior),
         turn=turn(rollout.row),
         spliced=None if rollout.spliced is None else turn(rollout.spliced),
         importance_T=importance_T[reasoning_mask(rollout.row)],
+        points=points,
     )
 
 

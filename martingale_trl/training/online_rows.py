@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from martingale_trl.data.records import EXACT_COLUMNS, Record, describe_drops
+from martingale_trl.data.records import EXACT_COLUMNS, Point, Record, describe_drops
 from martingale_trl.errors import MartingaleError
+from martingale_trl.objectives.clean_teacher import Targets
 from martingale_trl.objectives.rewards import all_objectives, compute_advantages, missing_input
 from martingale_trl.training.batches import split_step
 from martingale_trl.training.config import reward_settings
-from martingale_trl.training.online_config import OnlineMartingaleConfig, objective_weights
+from martingale_trl.training.online_config import CUED_BRANCHES, OnlineMartingaleConfig, objective_weights
 from martingale_trl.training.tokenization import RecordTokenizer, TokenizedRecord
 
 logger = logging.getLogger(__name__)
@@ -31,10 +32,16 @@ class RolloutRows:
     spliced: TokenizedRecord | None
     advantages: dict[str, float]
     """For each reward that this rollout has the input of."""
+    points: Sequence[tuple[Point, list[TokenizedRecord]]] = ()
+    """With a row for each option of an answer, or one for a number. Packing computes their start once."""
 
     @property
     def turns(self) -> list[TokenizedRecord]:
         return [self.row] if self.spliced is None else [self.row, self.spliced]
+
+    @property
+    def rows(self) -> list[TokenizedRecord]:
+        return [*self.turns, *(row for _, rows in self.points for row in rows)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +76,8 @@ class RolloutBuffer:
         self._window: list[list[Record]] = []
         self._questions: list[QuestionRows] = []
         self._fits: dict[str, Any] = {}
+        self.targets: Targets = {}
+        """The teacher's beliefs, once it has been asked."""
 
     def fill(self, records: Sequence[Record], seed: int) -> Counter[str]:
         """Take a new generation batch. Returns the causes for which rollouts were dropped."""
@@ -86,7 +95,10 @@ class RolloutBuffer:
         ]
         size = self._args.window_questions
         earlier = list(chain(*self._window)) if len(self._window) >= size else []
-        self._fits = {name: objective.fit(earlier) for name, objective in self._objectives.items()}
+        self._fits = {
+            name: self.targets if objective.needs_teacher else objective.fit(earlier)
+            for name, objective in self._objectives.items()
+        }
         own = [rollout for rollout in usable if rollout.row.record.branch == "own"]
         # A question may come again within a window, and is then another group of rollouts.
         kept = [_numbers_of(rollout.row.record, f"@{seed}") for rollout in own]
@@ -137,6 +149,9 @@ class RolloutBuffer:
                 f"{min(self.needing_slots)} needs the belief slots of a guided turn, and this sampler "
                 "cannot continue a turn. Sample with the model itself or with vLLM."
             )
+        if record.branch in CUED_BRANCHES:
+            points = [(point, self._tokenizer.point_rows(point, row)) for point in record.training.points]
+            return RolloutRows(_with_slots(row), None, {}, points)
         if record.training.spliced is None:
             return RolloutRows(_with_slots(row), None, {})
         spliced = self._tokenizer.tokenize(record.training.spliced)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
-from martingale_trl.data.records import Record
+from martingale_trl.data.records import Point, Record
 from martingale_trl.data.thinking import KNOWN_MARKS
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings
@@ -106,6 +106,25 @@ class RecordTokenizer:
             scored=sampled if self._scores_all else loss_mask,
             temperature=self._temperature(record),
         )
+
+    def point_rows(self, point: Point, of: TokenizedRecord) -> list[TokenizedRecord]:
+        """Rows that end at a point of the rollout `of`. An answer is read at temperature 1."""
+        prompt_ids, place = (
+            np.array(self._chat.encode(point.prompt), dtype=np.int32),
+            len(point.completion_ids),
+        )
+
+        def row(
+            last: int, scored: NDArray[np.bool_], temperature: float, slots: tuple[int, ...]
+        ) -> TokenizedRecord:
+            ids = np.array([*point.completion_ids, last], dtype=np.int32)
+            return TokenizedRecord(of.record, prompt_ids, ids, scored, scored, temperature, slots)
+
+        is_last = np.arange(place + 1) == place
+        if point.option_ids is not None:
+            return [row(token, is_last, 1.0, ()) for token in point.option_ids]
+        # A slot needs the distribution at the last place, whichever token stands there.
+        return [row(0, ~is_last if point.is_unprompted else is_last, of.temperature, (place,))]
 
     def _loss_mask(self, completion_ids: list[int], sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """The sampled tokens; of those the last k; of those the ones with content."""

@@ -42,6 +42,7 @@ def online_trainer(folder, questions=QUESTIONS, model=None, **settings):
         "max_grad_norm": 0.0,
         "max_completion_length": 4,
         "prompt_settings": PROMPT,
+        "objectives": {"consistency": 1.0, "brier_loss": 10.0},
         "vocab_chunk_size": 100,
         "logging_steps": 1,
         "save_strategy": "no",

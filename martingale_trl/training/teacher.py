@@ -1,0 +1,177 @@
+"""The fixed teacher of the online trainer: what it believes, and whether it knows enough to teach."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+from scipy.stats import mannwhitneyu
+
+from martingale_trl.backends.backend import Backend
+from martingale_trl.backends.call_log import Caller
+from martingale_trl.data.builtin import builtin_questions
+from martingale_trl.data.records import PASSAGE_COLUMNS, Question, describe_drops, exact_beliefs
+from martingale_trl.elicitation.conversations import evidence_side
+from martingale_trl.elicitation.prompts import passages_of
+from martingale_trl.elicitation.readouts.guided import Guided, hold_all
+from martingale_trl.elicitation.settings import MeasureSettings
+from martingale_trl.elicitation.training_plan import clean_chats
+from martingale_trl.errors import MartingaleError
+from martingale_trl.objectives.clean_teacher import Target, Targets, calibrated
+from martingale_trl.training.live_rollout import LiveRollout
+
+_EVIDENCE_SHARE, _TOO_LITTLE_EVIDENCE = 1 / 3, 0.1
+_CHECKED_QUESTIONS, _FEWEST_OF_A_SIDE = 64, 5
+_BUILT_IN = "builtin/"
+
+Answers = dict[str, dict[str, Target | str]]
+"""As `Targets`, but uncalibrated, and with the error where the teacher gave no answer."""
+
+
+def has_passages(question: Question) -> bool:
+    return any(passages_of(question, column) for column in PASSAGE_COLUMNS if column != "evidence_irrelevant")
+
+
+def with_evidence(questions: list[Question], settings: MeasureSettings) -> list[Question]:
+    """A model that only ever learns to stay put goes deaf, so built-in passages fill in for missing ones."""
+    count = sum(map(has_passages, questions))
+    is_ours = not settings.prompt.template and settings.prompt.domain in (None, "forecasting")
+    if count >= _TOO_LITTLE_EVIDENCE * len(questions) or not is_ours:
+        return questions
+    wanted = math.ceil((_EVIDENCE_SHARE * len(questions) - count) / (1 - _EVIDENCE_SHARE))
+    spare = islice(cycle(filter(has_passages, builtin_questions("chat_train"))), wanted)
+    return [*questions, *(replace(each, id=f"{_BUILT_IN}{number}") for number, each in enumerate(spare))]
+
+
+def require_evidence(questions: Sequence[Question]) -> None:
+    if (count := sum(map(has_passages, questions))) < _TOO_LITTLE_EVIDENCE * len(questions):
+        raise MartingaleError(
+            f"{count} of {len(questions)} questions have passages, so the model would learn to ignore "
+            "evidence, and the built-in passages do not fit your template or domain. Give a tenth of the "
+            "questions evidence_for and evidence_against, or set builtin_evidence=False."
+        )
+
+
+def ask(
+    rollout: LiveRollout, questions: Sequence[Question], settings: MeasureSettings, min_auc: float
+) -> tuple[Targets, str]:
+    """The targets, and a line on what the teacher knows. A few questions come first, to stop early."""
+
+    def read(policy: Backend, share: Sequence[Question]) -> list[tuple[str, str, Target | str]]:
+        plans = [clean_chats(question, settings.prompt) for question in share]
+        speaker = Guided(settings.reading).speaker(policy, settings.sampling, Caller(shows_progress=False))
+        hold_all(plans, policy, lambda some: speaker.reply(some, with_number=False), shows_progress=False)
+        return [
+            (
+                c.record.question_id,
+                c.record.passages or "",
+                c.record.error or Target(c.answers[0], c.options.first),
+            )
+            for plan in plans
+            for c in plan
+            if c.options
+        ]
+
+    answers: Answers = {}
+    findings = ""
+    for part in (questions[:_CHECKED_QUESTIONS], questions[_CHECKED_QUESTIONS:]):
+        for question_id, column, answer in rollout.with_untrained_model(read, part) if part else ():
+            answers.setdefault(question_id, {})[column] = answer
+        findings = _check(answers, [each for each in questions if each.id in answers], min_auc)
+    return _targets(answers, questions), findings
+
+
+def shuffled(targets: Targets, seed: int) -> Targets:
+    """The negative control: each question gets the beliefs of another with the same kinds of passages."""
+    alike = defaultdict(list)
+    for question_id, each in targets.items():
+        alike[str([(column, len(target.chances)) for column, target in each.items()])].append(question_id)
+    draws = np.random.default_rng(seed)
+    return {
+        question_id: targets[other]
+        for ids in alike.values()
+        for question_id, other in zip(ids, draws.permutation(ids), strict=True)
+    }
+
+
+def stored_form(targets: Targets) -> dict[str, Any]:
+    return {q: {c: [t.first, *t.chances] for c, t in each.items()} for q, each in targets.items()}
+
+
+def from_stored_form(stored: dict[str, Any]) -> Targets:
+    return {
+        q: {c: Target(chances, first) for c, (first, *chances) in each.items()} for q, each in stored.items()
+    }
+
+
+def _labelled(
+    answers: Answers, questions: Sequence[Question], with_passages: bool
+) -> list[tuple[str, str, Target, float]]:
+    """Each readable answer of one kind, with the right side where there is one, and NaN elsewhere.
+
+    A question with exact beliefs has no right side that its text could show.
+    """
+    rows = []
+    for question in questions:
+        for column, answer in answers[question.id].items():
+            if isinstance(answer, Target) and with_passages == (column not in ("", "evidence_irrelevant")):
+                side = evidence_side(question, column) if with_passages else question.outcome
+                is_known = side is not None and not exact_beliefs(question)
+                rows.append((question.id, column, answer, float(side or 0) if is_known else math.nan))
+    return rows
+
+
+def _targets(answers: Answers, questions: Sequence[Question]) -> Targets:
+    """A model leans differently with passages and without, so each kind is calibrated apart."""
+    targets: dict[str, dict[str, Target]] = {question.id: {} for question in questions}
+    for with_passages in (False, True):
+        rows = _labelled(answers, questions, with_passages)
+        for question_id, column, answer, _ in rows:
+            targets[question_id][column] = answer
+        if binary := [row for row in rows if len(row[2].chances) == 2]:
+            beliefs = calibrated(
+                np.array([row[2].chances[0] for row in binary]), np.array([row[3] for row in binary])
+            )
+            for (question_id, column, *_), belief in zip(binary, beliefs.tolist(), strict=True):
+                targets[question_id][column] = Target([belief, 1 - belief])
+    for question_id, each in targets.items():
+        if "" in each and "evidence_irrelevant" in answers[question_id]:
+            each["evidence_irrelevant"] = each[""]
+    return targets
+
+
+def _check(answers: Answers, questions: Sequence[Question], min_auc: float) -> str:
+    errors = [answer for each in answers.values() for answer in each.values() if isinstance(answer, str)]
+    drops = describe_drops(Counter(error.partition(":")[0] for error in errors))
+    if len(errors) > sum(map(len, answers.values())) / 2:
+        raise MartingaleError(
+            f"the teacher, which is the model before training, answers too few questions: {drops}. First: "
+            f"{errors[0]}. Train a chat model that can answer yes or no."
+        )
+    own = [question for question in questions if not question.id.startswith(_BUILT_IN)]
+    facts = _auc(_labelled(answers, [each for each in own if not has_passages(each)], with_passages=False))
+    evidence = _auc(_labelled(answers, questions, with_passages=True))
+    found = {"its answers": facts, "its answers after passages": evidence}
+    finding = "; ".join(
+        f"the AUC of {name} is {'unknown' if auc is None else f'{auc:.2f}'}" for name, auc in found.items()
+    )
+    finding = f"In a clean chat on {len(questions):,} questions, {finding}; {drops}."
+    cannot_read = evidence is not None and evidence < min_auc
+    knows_nothing = facts is not None and facts < min_auc and not any(map(has_passages, own))
+    if cannot_read or knows_nothing:
+        raise MartingaleError(
+            f"the teacher, which is the model before training, knows too little here. {finding} Training "
+            f"would teach it to ignore everything. Choose a stronger model or easier questions, or lower "
+            f"teacher_min_auc from {min_auc}."
+        )
+    return finding
+
+
+def _auc(rows: Sequence[tuple[str, str, Target, float]]) -> float | None:
+    right, wrong = ([t.chances[t.first] for *_, t, side in rows if side == wanted] for wanted in (1, 0))
+    if min(len(right), len(wrong)) < _FEWEST_OF_A_SIDE:
+        return None
+    return float(mannwhitneyu(right, wrong).statistic) / len(right) / len(wrong)
