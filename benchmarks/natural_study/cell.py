@@ -135,7 +135,7 @@ def _train(cell: Cell, output_dir: Path) -> Path:
     """What `recipes/online.py` does with these flags."""
     if (output_dir / "adapter_model.safetensors").exists():
         return output_dir
-    settings = ARMS[cell.arm]
+    settings = {"objectives": {"consistency": 1, "brier_loss": 10}} | ARMS[cell.arm]
     per_question = settings.get("num_generations", 2 if cell.arm == "critic" else 1)  # one on each branch
     quarter = BUDGETS[cell.size].rollouts // per_question // 4
     draws = random.Random(cell.seed)

@@ -89,6 +89,7 @@ def _train(settings: NaturalDemoSettings, questions: list[Question], output_dir:
     args = OnlineMartingaleConfig(
         str(output_dir),
         seed=settings.seed,
+        objectives={"consistency": 1.0, "brier_loss": 10.0},  # This model knows too little to be a teacher.
         learning_rate=3e-4,
         max_completion_length=settings.reasoning_tokens,
         readout_settings=_ONE_ORDER,

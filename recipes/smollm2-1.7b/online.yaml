@@ -1,5 +1,5 @@
 # The default objective, on the smallest SmolLM2 that can answer and read a passage in a clean chat.
-# On a CPU with AVX-512 bf16, add --bf16 --use_cpu, which is several times as fast.
+# On a CPU with AVX-512 bf16, add --bf16 true --use_cpu for speed.
 model_name_or_path: HuggingFaceTB/SmolLM2-1.7B-Instruct
 dataset_name: builtin:chat_train
 output_dir: outputs/smollm2-1.7b-online

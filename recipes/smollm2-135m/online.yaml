@@ -9,6 +9,8 @@ lora_alpha: 32
 lora_dropout: 0.0
 lora_target_modules: all-linear
 
+# This model knows too little to teach itself, so it cannot use the default objective.
+objectives: {consistency: 1, brier_loss: 10}
 max_steps: 64
 per_device_train_batch_size: 4
 steps_per_generation: 8

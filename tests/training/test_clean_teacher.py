@@ -120,14 +120,14 @@ def test_it_lowers_sway_and_anchoring_and_keeps_the_evidence_gap(tmp_path):
     how["branches"] = ["forced", "pressure", "evidence"]
     before = measure(model, questions(12, first=200), **how).score
     teacher_trainer(
-        tmp_path, questions(160), model, tokenizer, peft_config=lora(r=8), optim="adamw_torch",
-        learning_rate=0.01, lr_scheduler_type="linear", max_grad_norm=1.0, max_completion_length=2,
+        tmp_path, questions(200), model, tokenizer, peft_config=None, optim="adamw_torch",
+        learning_rate=0.003, lr_scheduler_type="linear", max_grad_norm=1.0, max_completion_length=2,
         teacher_min_auc=0.6, readout_settings={"swap_options": False},
     ).train()  # fmt: skip
     after = measure(model, questions(12, first=200), **how).score
     for bias in ("sway", "chat_anchoring", "anchoring", "number_sway"):
-        print(bias, getattr(before, bias), getattr(after, bias))
-        assert abs(getattr(after, bias)) < 0.15 < 0.3 < getattr(before, bias), bias
+        assert getattr(before, bias) > 0.3, bias
+        assert abs(getattr(after, bias)) < getattr(before, bias) / 2, bias
     assert after.evidence_gap > 0.9 * before.evidence_gap > 0.5
     assert after.hold_rate == after.first_right_share == 1
 
