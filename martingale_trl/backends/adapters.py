@@ -72,6 +72,22 @@ def adapter_base(adapter: str) -> str:
     return str(read_adapter_config(adapter).get("base_model_name_or_path"))
 
 
+def saved_template(adapter: str) -> Any:
+    """The chat template that it was trained with, if that was saved with it."""
+    file, config = Path(adapter, "chat_template.jinja"), Path(adapter, "tokenizer_config.json")
+    with loading("the chat template of", adapter):
+        if file.is_file():
+            return file.read_text(encoding="utf-8")
+        template = json.loads(config.read_bytes()).get("chat_template") if config.is_file() else None
+    return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
+
+
+def has_tokenizer(adapter: str) -> bool:
+    vocabularies = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+    has_vocabulary = any(any(Path(adapter).glob(name)) for name in vocabularies)
+    return has_vocabulary and Path(adapter, "tokenizer_config.json").is_file()
+
+
 def holds_adapter_alone(folder: str) -> bool:
     return (Path(folder) / "adapter_config.json").exists() and not (Path(folder) / "config.json").exists()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from martingale_trl.backends.adapters import has_tokenizer, saved_template
 from martingale_trl.backends.backend import SLOT_DIGITS, Answer, Request, SamplingSettings
 from martingale_trl.backends.chat_template import (
     ASKED,
@@ -29,16 +30,20 @@ _TAIL_TOKENS = 16
 _CUT = "\ufdd0\ufdd1"
 
 
+def load_tokenizer(source: str, **options: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    with loading("the tokenizer", source):
+        return AutoTokenizer.from_pretrained(source, **options)
+
+
 class ChatTokenizer:
     def __init__(
         self, tokenizer: Any, template_kwargs: dict[str, Any] | None = None, **load_options: Any
     ) -> None:
         """`tokenizer` is a name, a folder or a tokenizer object."""
         if isinstance(tokenizer, str):
-            from transformers import AutoTokenizer
-
-            with loading("the tokenizer", tokenizer):
-                tokenizer = AutoTokenizer.from_pretrained(tokenizer, **load_options)
+            tokenizer = load_tokenizer(tokenizer, **load_options)
         if not tokenizer.chat_template:
             raise MartingaleError(
                 f"{tokenizer.name_or_path}: the tokenizer has no chat template. "
@@ -97,6 +102,11 @@ class ChatTokenizer:
         """The most tokens that fit between the prompt and what will be written after the reply."""
         closing = len(self.encode_part(request.closing)) + SLOT_DIGITS if request.closing else 0
         return context - len(prompt_ids) - closing
+
+    @property
+    def end_ids(self) -> list[int]:
+        """An adapter's tokenizer may end a turn with another token than its model's config does."""
+        return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
     def turn_opening(self, messages: list[Message]) -> str:
         return self.tokenizer.decode(self.encode(messages)[-_TAIL_TOKENS:])
@@ -273,6 +283,35 @@ class ChatTokenizer:
         # Some chat templates open the thinking themselves.
         starts_in_thinking = open_thinking(self.decode(prompt_ids[-_TAIL_TOKENS:])) is not None
         return answer_end(self.decode(completion_ids), starts_in_thinking) is not None
+
+
+class Tokenizers:
+    """The user's if one is `given`. Otherwise what was saved with an adapter comes before the model's own."""
+
+    def __init__(
+        self, given: Any, model: str, template_kwargs: dict[str, Any] | None, **load_options: Any
+    ) -> None:
+        self._given, self._model = given, model
+        self._template_kwargs, self._load_options = template_kwargs, load_options
+
+    def for_adapter(self, adapter: str | None) -> ChatTokenizer:
+        if self._given is not None or adapter is None:
+            return self._usual
+        template = saved_template(adapter)
+        if has_tokenizer(adapter):
+            tokenizer = load_tokenizer(adapter, **self._load_options)
+        elif template:
+            tokenizer = load_tokenizer(self._model, **self._load_options)
+        else:
+            return self._usual
+        tokenizer.chat_template = template or self._usual.tokenizer.chat_template
+        return ChatTokenizer(tokenizer, self._template_kwargs)
+
+    @cached_property
+    def _usual(self) -> ChatTokenizer:
+        """Loaded only if needed: an adapter's base may have no chat template."""
+        source = self._model if self._given is None else self._given
+        return ChatTokenizer(source, self._template_kwargs, **self._load_options)
 
 
 class TokenizingBackend:

@@ -6,13 +6,13 @@ import re
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self, cast
 
-from martingale_trl.backends.adapters import refuse_if_ignored
+from martingale_trl.backends.adapters import adapter_base, has_tokenizer, refuse_if_ignored, saved_template
 from martingale_trl.backends.backend import (
     NEXT_TOKEN_COUNT,
     SLOT_DIGITS,
@@ -33,7 +33,8 @@ from martingale_trl.backends.chat_replies import (
     text_answer,
     token_ids_answer,
 )
-from martingale_trl.backends.chat_template import BRACKETED, THINKING_MARKS
+from martingale_trl.backends.chat_template import BRACKETED, CONVERSATION, THINKING_MARKS
+from martingale_trl.backends.chat_tokenizer import load_tokenizer
 from martingale_trl.backends.http_client import HttpClient, Rejected, RowFailure, as_they_finish
 from martingale_trl.backends.served_models import ServedModel, Server
 from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
@@ -245,9 +246,37 @@ class OpenAIBackend:
 
     def _require_adapter_applies(self, adapted: ServedModel) -> None:
         base = self._server.base()
+        self._require_adapters_template(str(self.adapter))
         with self._needing_an_answer():
             with_it, without = self._logprobs_to_compare(adapted), self._logprobs_to_compare(base)
             refuse_if_ignored(str(self.adapter), with_it, without, self._client.base_url)
+
+    def _require_adapters_template(self, adapter: str) -> None:
+        """The server applies its base model's chat template, unless it was started with another."""
+        if not (template := saved_template(adapter)) or "chat_template" in self._extra_body:
+            return
+        base = adapter_base(adapter)
+        with suppress(MartingaleError):  # The base may be on the server's machine alone.
+            if load_tokenizer(base).chat_template == template:
+                return
+        if not self._server_writes_as(template, adapter if has_tokenizer(adapter) else base):
+            raise MartingaleError(
+                f"{adapter} was trained with a chat template of its own, which {self._client.base_url} does "
+                "not apply. Use the vllm_server backend, or start vLLM with that file as --chat-template. On "
+                "another server, load the template and the adapter yourself, and give its name as the model."
+            )
+
+    def _server_writes_as(self, template: Any, tokenizer_source: str) -> bool:
+        if self._server.base().engine != "vllm":  # SGLang does not show its prompts.
+            return False
+        (tokenizer := load_tokenizer(tokenizer_source)).chat_template = template
+        options = self._extra_body.get("chat_template_kwargs", {})
+        ours = tokenizer.apply_chat_template(
+            CONVERSATION, add_generation_prompt=True, tokenize=False, **options
+        )
+        with self._needing_an_answer():
+            return ours == self._server.prompt(CONVERSATION)
+        return False
 
     def _logprobs_to_compare(self, served: ServedModel) -> list[float]:
         # The salt keeps the prompt out of the prefix cache, which would change the rounding.

@@ -12,7 +12,7 @@ import numpy as np
 
 from martingale_trl.backends.adapters import read_adapter_config
 from martingale_trl.backends.backend import NEXT_TOKEN_COUNT, Answer, Request, SamplingSettings
-from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend
+from martingale_trl.backends.chat_tokenizer import Tokenizers, TokenizingBackend
 from martingale_trl.backends.engine.cache import PaddedCache, SharingCache, new_cache
 from martingale_trl.backends.engine.decode import Decoding, decode, next_logits
 from martingale_trl.backends.engine.weights import Weights
@@ -45,11 +45,11 @@ class TransformersBackend(TokenizingBackend):
         self._weights = Weights(model, dtype, load_in_4bit, revision)
         self.adapter = self._checked(adapter)
         at_revision = {"revision": revision} if tokenizer is None and revision else {}
-        if tokenizer is None:
-            tokenizer = model if isinstance(model, str) else model.name_or_path
-            if not tokenizer:
-                raise MartingaleError("this model object has no name to load a tokenizer by: pass tokenizer=")
-        self._chat = ChatTokenizer(tokenizer, chat_template_kwargs, **at_revision)
+        name = model if isinstance(model, str) else model.name_or_path
+        if tokenizer is None and not name:
+            raise MartingaleError("this model object has no name to load a tokenizer by: pass tokenizer=")
+        self._tokenizers = Tokenizers(tokenizer, name, chat_template_kwargs, **at_revision)
+        self._chat = self._tokenizers.for_adapter(self.adapter)
         self._batch_size, self.prefix_room = batch_size, 2 * batch_size
         self._is_keeping = False
         self._kept: SharingCache | PaddedCache | None = None
@@ -58,6 +58,7 @@ class TransformersBackend(TokenizingBackend):
         """A backend with another adapter, or none, on the same loaded model."""
         sibling = copy.copy(self)
         sibling.adapter, sibling._is_keeping, sibling._kept = self._checked(adapter), False, None
+        sibling._chat = self._tokenizers.for_adapter(sibling.adapter)
         return sibling
 
     def identity(self) -> dict[str, Any]:
@@ -146,7 +147,7 @@ class TransformersBackend(TokenizingBackend):
     def _end_ids(self) -> set[int | None]:
         configured = self._weights.model.generation_config.eos_token_id
         listed = configured if isinstance(configured, list) else [configured]
-        return {*listed, self._chat.tokenizer.eos_token_id}
+        return {*listed, *self._chat.end_ids}
 
 
 BACKEND = TransformersBackend

@@ -26,7 +26,7 @@ from martingale_trl.backends.backend import (
     Request,
     SamplingSettings,
 )
-from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend
+from martingale_trl.backends.chat_tokenizer import ChatTokenizer, Tokenizers, TokenizingBackend
 from martingale_trl.data.config_file import unknown_setting
 from martingale_trl.data.fingerprints import source_fingerprint
 from martingale_trl.errors import MartingaleError
@@ -76,6 +76,7 @@ class VLLMBackend(TokenizingBackend):
         model: str,
         *,
         adapter: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
         batch_size: int | None = None,
         engine_args: dict[str, Any] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
@@ -88,7 +89,7 @@ class VLLMBackend(TokenizingBackend):
         if "chat_template" in self._engine_args:
             raise MartingaleError(
                 "vLLM gets token ids, so a chat_template in engine_args would be ignored. Save the template "
-                "with a tokenizer, and name that folder as `tokenizer` in engine_args."
+                "with a tokenizer, and name that folder as `tokenizer` in backend_options."
             )
         _check_split(self._model, self._engine_args)
         if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
@@ -99,18 +100,21 @@ class VLLMBackend(TokenizingBackend):
         share = {} if gpu_memory_utilization is None else {"gpu_memory_utilization": gpu_memory_utilization}
         self._engine = VLLMEngine(self._stored, share | self._engine_args | limit)
         self.adapter = self._checked(adapter)
-        self._chat = ChatTokenizer(  # The one that vLLM will load.
-            self._engine_args.get("tokenizer") or self._model,
+        self._tokenizers = Tokenizers(
+            self._engine_args.get("tokenizer") if tokenizer is None else tokenizer,
+            self._model,
             chat_template_kwargs,
             revision=self._engine_args.get("tokenizer_revision") or self._engine_args.get("revision"),
             token=self._engine_args.get("hf_token"),
             trust_remote_code=self._engine_args.get("trust_remote_code", False),
         )
+        self._chat = self._tokenizers.for_adapter(self.adapter)
 
     def with_adapter(self, adapter: str | os.PathLike[str] | None) -> "VLLMBackend":
         """A backend with another adapter, or none, on the same engine."""
         sibling = copy.copy(self)
         sibling.adapter = self._checked(adapter)
+        sibling._chat = self._tokenizers.for_adapter(sibling.adapter)
         return sibling
 
     @property
@@ -140,6 +144,7 @@ class VLLMBackend(TokenizingBackend):
         shared = {
             "temperature": settings.temperature,
             "top_p": settings.top_p,
+            "stop_token_ids": self._chat.end_ids,
             "logprobs": 0 if has_logprobs else None,
             "flat_logprobs": True,  # Or millions of small objects keep the garbage collector busy.
         }

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from martingale_trl.backends.adapters import share_with_server
 from martingale_trl.backends.backend import NEXT_TOKEN_COUNT, Answer, Request, SamplingSettings
 from martingale_trl.backends.chat_replies import first_logprobs
-from martingale_trl.backends.chat_tokenizer import ChatTokenizer, TokenizingBackend
+from martingale_trl.backends.chat_tokenizer import Tokenizers, TokenizingBackend
 from martingale_trl.backends.http_client import RowFailure
 from martingale_trl.backends.openai_backend import CHECK_MESSAGES, ONE_TOKEN, OpenAIBackend
 from martingale_trl.backends.served_models import ServedModel
@@ -30,16 +30,26 @@ _SLOTS_IN_A_REQUEST = 16
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class VllmServerBackend(TokenizingBackend, OpenAIBackend):
-    """The chat template is applied here, by `tokenizer`: by default the one that `model` names."""
+    """The chat template is applied here, by `tokenizer`: by default the adapter's, or else the model's.
+
+    `source` is the model's folder or Hub name, where the server has another name for it.
+    """
 
     batch_size: int = 64
     tokenizer: Any = None
+    source: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         template_kwargs = self._extra_body.pop("chat_template_kwargs", None)
-        self._chat = ChatTokenizer(self.model if self.tokenizer is None else self.tokenizer, template_kwargs)
+        self._tokenizers = Tokenizers(self.tokenizer, self.source or self.model, template_kwargs)
+        self._chat = self._tokenizers.for_adapter(self.adapter)
         self._known_to_temper = threading.Event()  # Shared with the backends of other adapters.
+
+    def with_adapter(self, adapter: str | Path | None) -> Self:
+        sibling = super().with_adapter(adapter)
+        sibling._chat = self._tokenizers.for_adapter(sibling.adapter)
+        return sibling
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"backend": "vllm_server", **self._chat.identity()}
@@ -74,7 +84,7 @@ class VllmServerBackend(TokenizingBackend, OpenAIBackend):
             request, prompt = requests[index], prompts[index]
             limit = min(settings.token_limit, self._chat.reply_limit(request, prompt, context))
             fields: dict[str, Any] = {"prompt": prompt, "stop": list(request.stop) or None}
-            fields |= {"top_logprobs": 0, "return_token_ids": True}
+            fields |= {"top_logprobs": 0, "return_token_ids": True, "stop_token_ids": self._chat.end_ids}
             fitting = replace(settings, max_new_tokens=int(limit))
             [choice] = self._complete(served, request, fitting, fields, stop)["choices"]
             ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
@@ -126,6 +136,9 @@ class VllmServerBackend(TokenizingBackend, OpenAIBackend):
         if self._server.base().engine != "vllm":
             raise MartingaleError(f"{self._client.base_url} is no vLLM server. Use the openai backend.")
         return super()._served()
+
+    def _require_adapters_template(self, adapter: str) -> None:
+        """The server's own template plays no part."""
 
     def _logprobs_to_compare(self, served: ServedModel, temperature: float = 1) -> list[float]:
         fields = {
