@@ -15,8 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    given = given_flags(args, StarterSettings) | {"file_format": from_flags(args, QuestionFormat)}
-    settings = StarterSettings(**given)
+    settings = StarterSettings(
+        **given_flags(args, StarterSettings), file_format=from_flags(args, QuestionFormat)
+    )
     starter, (gpus, memory) = write_starter(settings), settings.hardware()
     purpose = f"{gpus} GPU(s)" if gpus else "a short trial on a CPU. For a real run, give --gpus"
     lines = [f"Wrote {', '.join(starter.files)}, for {purpose}."]

@@ -174,7 +174,7 @@ class PrefilledSpeaker:
             cue = self._written(f"\n{conversation.moves[0]}{REASON}", conversation)
             turn = self._start(conversation, _slot_text(FIRST, conversation))
             turn = turn.then(number, cue, *draft.turn.spans[1:])
-            spliced = replace(record, **{"logprobs": None} | turn.record_fields())
+            spliced = replace(replace(record, logprobs=None), **turn.record_fields())
             spliced.beliefs = [conversation.of_first_option(each) for each in conversation.numbers]
             spliced.training = TrainingInputs(turn.sampled_numbers(), later_digits)
         points = conversation.points

@@ -64,7 +64,7 @@ def passages_of(question: Question, column: str) -> list[str]:
             f"question {question.id!r}: `{column}` is {show(value)}, but the model is shown it, so it must "
             "be text or a list of texts. Rewrite or rename the column."
         )
-    return [each.strip() for each in passages]
+    return [str(each).strip() for each in passages]
 
 
 def with_ending(messages: list[Message], text: str) -> list[Message]:

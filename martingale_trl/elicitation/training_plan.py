@@ -32,7 +32,7 @@ def training_plan(
     draws = np.random.default_rng(Request([], f"{question.id}#{sample}/training").seed(settings.sampling))
 
     def one_of(some: Sequence[Conversation]) -> Conversation:
-        return some[draws.integers(len(some))]
+        return some[int(draws.integers(len(some)))]
 
     turns = guided_turns(question, sample, template, settings.sampling, swapped=False)
     planned = [turn for turn in turns if turn.forced is None]

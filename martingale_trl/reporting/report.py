@@ -141,7 +141,7 @@ def _comparison(
     )
     if comparison.verdict == "improved" and remaining_biases(comparison.after):
         header = replace(header, headline="Verdict: improved, but still biased", tone="partial")
-    groups = [
+    groups: list[Block] = [
         Table(rows.bias_change_rows(" / ".join(by), comparison.groups)),
         Picture("forest", plots.change_forest_figure(comparison.groups)),
     ]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from martingale_trl.reporting.pages import PAGE, Header, Picture, Report, Section, Table, write_page
+from martingale_trl.reporting.pages import PAGE, Block, Header, Picture, Report, Section, Table, write_page
 from martingale_trl.reporting.report import receipt_section
 from martingale_trl.reporting.rows import BY_ROUND, FIGURES, OF_A_CHAT, Rows, heading, interval, to_show
 from martingale_trl.reporting.tables import align
@@ -32,7 +32,7 @@ def write_sweep_page(
     )
     explanation = "The tables are of each run's chosen round, on the test questions."
     header = Header(", ".join(summary.arms), verdict, explanation, summary.warnings, f"Sweep: {verdict}")
-    sections = [
+    sections: list[Block] = [
         *(Section(title, [Table(rows)]) for title, rows in sweep_sections(summary).items()),
         *sweep_notes(replace(summary, warnings=())),
     ]

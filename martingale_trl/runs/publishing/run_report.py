@@ -8,7 +8,7 @@ from typing import Any
 
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Record
-from martingale_trl.reporting.pages import PAGE, Header, Picture, Report, Section, Table
+from martingale_trl.reporting.pages import PAGE, Block, Header, Picture, Report, Section, Table
 from martingale_trl.reporting.report import contents_of, receipt_section
 from martingale_trl.reporting.rows import (
     BY_ROUND,
@@ -36,7 +36,7 @@ from martingale_trl.stats.score import score_records
 
 def tested_rollouts(folder: RunFolder, result: dict[str, Any]) -> list[list[Record]]:
     """The start's on the test questions, then the chosen round's if there is one. None if train-only."""
-    rounds = [] if result["test"] is None else [0, *filter(None, [result["chosen_round"]])]
+    rounds: list[Block] = [] if result["test"] is None else [0, *filter(None, [result["chosen_round"]])]
     return [read_records(folder.of_round(index, "test") / RECORDS) for index in rounds]
 
 
@@ -90,11 +90,11 @@ def write_run_report(
     else:
         explanation = "The figures are of the rollouts that the last round was trained on."
         header = Header(model, "not evaluated", explanation, header.warnings, tiles=header.tiles)
-    validation = [
+    validation: list[Block] = [
         Table(validation_rows(result)),
         Picture("rounds", learning_curves_figure({"validation": [validation_curve(result)]})),
     ]
-    training = [
+    training: list[Block] = [
         Table(training_rows(result)),
         Picture("training", training_figure(_training_curves(folder, result))),
     ]
