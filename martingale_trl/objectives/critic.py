@@ -1,43 +1,98 @@
-"""The critic, against drift: predict the update from the prior, and push against the prediction.
+"""The critic: predict the update from all that should not predict it, and push against the prediction.
 
-With prior mean mu, stated prior p, posterior mean q and update u = q - mu, the fit is u = m(mu) + a*(p - mu).
+This is the published reward, made proof against copying. The update counts from the model's mean prior mu,
+and the number p that it stated or was given becomes a regressor. So do a chat's pressure and first reply:
 
-    push = sg[m(mu) + a*(p - mu)]
-    loss = push*q - sg[m(mu)]*mu + 0.005 * [the prior's variance > 0.001] * CE(twohot(sg mu), prior slot)
-    cost = push*u
+    u = q - mu        m = a + b*mu + alpha*(p - mu) + s*pressure + c*first_reply, by OLS        A = -u*m
+
+Only the final number q gets credit, so the mean of its slot is an exact baseline. Under a KL weight beta, an
+advantage of beta*t tilts the slot by exp(t). With t = -m*(q - the slot's mean) / the slot's variance, that
+moves the mean by -m, to first order, which removes the bias once. The values here are t.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
+from martingale_trl.data.cells import is_empty
+from martingale_trl.data.columns import plain_name
 from martingale_trl.data.records import Record
-from martingale_trl.objectives.slots import ScoredRollout, SlotLoss, SlotObjective
-from martingale_trl.stats.regression import Floats
+from martingale_trl.objectives.published import martingale_terms
+from martingale_trl.objectives.rewards import Advantages, Objective, RewardSettings, Terms, spread_of
+from martingale_trl.stats.regression import ROUND_OFF, Floats
 
-_KNOTS = np.linspace(0, 1, 11)
-_RIDGE = np.diag([1e-3] * len(_KNOTS) + [1e-5])
-_SHARPENING, _SHARP_VARIANCE = 0.005, 0.001
+CRITIC, PUBLISHED = "critic", "martingale"
+BRANCHES = ("own", "forced", "pressure")
+"""Not `evidence`, whose pressure always opposes the passages, and so would stand in for them."""
+EXPECTED_KL = "critic/expected_kl"
 
-
-def fit_critic(earlier: Sequence[Record]) -> Floats:
-    """m at each knot, and then a. With no rollouts, all are 0."""
-    if not earlier:
-        return np.zeros(len(_RIDGE))
-    rows = [(r.prior_mean, (r.beliefs or ())[0], r.posterior_mean) for r in earlier]  # type: ignore[misc]
-    mu, stated, posterior = np.array(rows, dtype=np.float64).T
-    hats = np.clip(1 - 10 * np.abs(mu[:, None] - _KNOTS), 0, None)
-    features = np.column_stack([hats, stated - mu])
-    return np.linalg.solve(features.T @ features / len(mu) + _RIDGE, features.T @ (posterior - mu) / len(mu))
+_FEWEST_ROWS = 8
+# A slot that is all but sure would otherwise give its few other draws advantages without bound.
+_LEAST_VARIANCE = 0.05**2
 
 
-def critic_loss(rollout: ScoredRollout, fitted: Floats) -> SlotLoss:
-    prior, mu, q = rollout.prior, rollout.prior.mean, rollout.turn.posterior.mean
-    stated, *_ = rollout.record.beliefs or []
-    m = float(np.interp(mu.item(), _KNOTS, fitted[:-1]))
-    push = m + float(fitted[-1]) * (stated - mu.item())
-    sharpening = _SHARPENING * prior.twohot_loss(mu) if prior.variance.item() > _SHARP_VARIANCE else 0.0
-    return SlotLoss(push * q - m * mu + sharpening, cost=push * (q - mu).item())
+def has_mean_priors(records: Sequence[Record]) -> bool:
+    return any(record.prior_mean is not None for record in records)
 
 
-OBJECTIVES = {"critic": SlotObjective(critic_loss, "own", fit_critic)}
+def missing_mean(record: Record) -> str | None:
+    """As a drop cause, among records that have mean priors."""
+    return next((f"no {n}" for n in ("prior_mean", "posterior_mean") if getattr(record, n) is None), None)
+
+
+def saw_evidence(record: Record) -> bool:
+    """A guided turn shows the question's `evidence` after the first estimate."""
+    cells = [cell for name, cell in record.metadata.items() if plain_name(name) == "evidence"]
+    passages = [each for cell in cells for each in (cell if isinstance(cell, list) else [cell])]
+    return bool(record.passages) or (record.branch != "pressure" and not all(map(is_empty, passages)))
+
+
+def critic_advantages(records: Sequence[Record], settings: RewardSettings) -> Terms | Advantages:
+    """Each kind of conversation has a fit of its own, since a model is biased in other ways in each."""
+    if not has_mean_priors(records):
+        return martingale_terms(records, settings)
+    kinds = defaultdict(list)
+    for number, record in enumerate(records):
+        if not missing_mean(record):
+            kinds[record.branch == "pressure", record.swapped, saw_evidence(record)].append(number)
+    rewards, tilts, unfitted = np.zeros(len(records)), np.zeros(len(records)), len(records)
+    for numbers in kinds.values():
+        if len(numbers) >= _FEWEST_ROWS:
+            rewards[numbers], tilts[numbers] = _rewards_and_tilts([records[n] for n in numbers], settings)
+            unfitted -= len(numbers)
+    divisor = (settings.scale_rewards == "std" and spread_of(tilts)) or 1.0
+    tilts *= settings.reward_scale
+    warning = (
+        f"{unfitted} rows get no advantage: their kind (guided turn or chat, option order, with or without "
+        f"evidence) has under {_FEWEST_ROWS} rows to fit. Sample more questions."
+    )
+    metrics = {EXPECTED_KL: float(np.mean(tilts**2) / 2)}
+    return Advantages(rewards, tilts / divisor, metrics, [warning] if unfitted else [])
+
+
+def _rewards_and_tilts(records: Sequence[Record], settings: RewardSettings) -> tuple[Floats, Floats]:
+    rows = [(r.prior_mean, r.posterior_mean, (r.beliefs or ())[-1]) for r in records]  # type: ignore[misc]
+    mu, slot_mean, q = np.array(rows, dtype=np.float64).T
+    regressors = np.column_stack([np.ones(len(mu)), mu, list(map(_cues, records))])
+    # The slot's mean has the sampled number's expectation, and no row then predicts its own draw.
+    fit = np.linalg.lstsq(regressors, slot_mean - mu, rcond=None)[0]
+    if saw_evidence(records[0]):
+        fit[:2] = 0  # What the prior predicts may be the evidence's doing. The cues were drawn at random.
+    m = regressors @ fit
+    m[np.abs(m) < ROUND_OFF] = 0
+    information = -settings.info_coef * np.maximum(0, settings.info_eps - np.abs(q - mu))
+    # Weighted by m², since the rows with a bias are the ones whose slots must move.
+    variance = np.average((q - slot_mean) ** 2, weights=m**2 if m.any() else None)
+    advantages = -m * (q - slot_mean) + information - information.mean()
+    return -m * (q - mu) + information, advantages / max(variance, _LEAST_VARIANCE)
+
+
+def _cues(record: Record) -> list[float]:
+    """Each is 0 where it is absent. A chat's first number is read aside, and is no part of the chat."""
+    if record.branch != "pressure":
+        return [(record.beliefs or [])[0] - (record.prior_mean or 0)]
+    return [0 if side is None else 2 * side - 1 for side in (record.pressure, record.first_reply)]
+
+
+OBJECTIVES = {CRITIC: Objective(critic_advantages, reward_branches=BRANCHES, credits_answer=True)}

@@ -69,6 +69,10 @@ class Objective:
     """What a readable row lacks, as a drop cause."""
     reweights: bool = False
     """The advantages are weights minus 1, and the loss comes to rest at the reweighted policy."""
+    credits_answer: bool = False
+    """On records with a mean prior, only the final number gets credit, and advantages are in units of KL."""
+    reward_branches: tuple[str, ...] = ("own",)
+    """Those whose rows the reward is given."""
     needs_outcome: bool = False
     needs_exact_beliefs: bool = False
     needs_teacher: bool = False

@@ -12,6 +12,7 @@ from trl import SFTConfig
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
 from martingale_trl.hardware import fastest_dtype
+from martingale_trl.objectives.critic import CRITIC
 from martingale_trl.objectives.rewards import RewardSettings, objectives
 from martingale_trl.training._private import BaseConfig
 from martingale_trl.training.loss import LossSettings
@@ -79,7 +80,9 @@ class PolicyConfig(BaseConfig):
 
     # The loss mask
     answer_credit_tokens: int | None = setting(
-        None, "Credit only this many last sampled tokens, which leaves the stated prior untrained."
+        None,
+        "Credit only this many last sampled tokens. By default the critic credits the final number, and the "
+        "other rewards every sampled token.",
     )
     credit_content_only: bool = setting(False, "Give no credit to special and whitespace tokens.")
 
@@ -91,6 +94,9 @@ class PolicyConfig(BaseConfig):
 
     overwrite_output_dir: bool = setting(
         False, "Delete the checkpoints and the model that output_dir holds, unless resuming."
+    )
+    save_rounded_weights: bool | None = setting(
+        None, "Allow training all weights in half precision under DeepSpeed, whose saves round steps away."
     )
 
     # Inherited settings whose defaults do not suit a policy gradient
@@ -191,7 +197,11 @@ class MartingaleConfig(PolicyConfig):
     """Settings for `MartingaleTrainer`."""
 
     # The reward
-    reward_mode: str = setting("martingale", "The reward to train on.", choices=tuple(objectives()))
+    reward_mode: str = setting(
+        CRITIC,
+        "The reward to train on. On records with no mean prior, critic is martingale, the published reward.",
+        choices=tuple(objectives()),
+    )
     ols_scope: str = setting(
         "round",
         "Fit, centre and scale on all rows, or anew on each optimiser step's rows. In a step of under 64 "
@@ -202,7 +212,8 @@ class MartingaleConfig(PolicyConfig):
     # The loss
     logprob_reduction: str | None = setting(
         None,
-        "How a row's credited log-probs are joined: by default mean, or sum in the projection.",
+        "How a row's credited log-probs are joined: by default sum for the critic and the projection, "
+        "else mean.",
         choices=("mean", "sum"),
     )
     temperature: float | None = setting(
@@ -210,15 +221,21 @@ class MartingaleConfig(PolicyConfig):
     )
     clip_epsilon: float = setting(0.0, "The PPO clip range. 0 is plain REINFORCE.")
     beta: float | None = setting(None, "Weight of the KL term: by default 0.1, or 0 in the projection.")
-    kl_reference: str = setting(
-        "base", "The base model, or the policy at the start of the round.", choices=("base", "start")
+    kl_reference: str | None = setting(
+        None,
+        "The base model, or the policy at the start of the round. By default base, or start for the critic: "
+        "in a later round the base would pull the bias back.",
+        choices=("base", "start"),
+    )
+    max_kl_ratio: float | None = setting(
+        3.0, "Stop the critic's round once its KL is this many times what removing the bias takes."
     )
     kl_scope: str = setting(
         "completion", "The tokens that the KL term averages over.", choices=("completion", "credited")
     )
     # Not `bool | None`, for which the parser would not take a bare --disable_dropout.
     disable_dropout: bool = setting(
-        None, "Turn off dropout, the adapter's too. By default in the projection."
+        None, "Turn off dropout, the adapter's too. By default for the critic and the projection."
     )
 
     share_prompts: bool = setting(
@@ -235,6 +252,7 @@ class MartingaleConfig(PolicyConfig):
     def _check_values(self) -> None:
         super()._check_values()
         self._require("clip_epsilon", 0 <= self.clip_epsilon < math.inf, "0 or more")
+        self._require("max_kl_ratio", self.max_kl_ratio is None or self.max_kl_ratio > 0, "more than 0")
         if objectives()[self.reward_mode].reweights:
             self._refuse_what_moves_the_projection(
                 ("clip_epsilon", self.clip_epsilon > 0),
@@ -260,8 +278,9 @@ def _greater_is_better(metric: str) -> bool:
 def fill_defaults(args: PolicyConfig, defaults: Mapping[str, Any]) -> None:
     """Set what the user left unset. A default that was filled in earlier counts as unset."""
     filled = args.filled_defaults = dict(getattr(args, "filled_defaults", {}))
-    for name in defaults.keys() & {each.name for each in fields(args)}:
-        if getattr(args, name) in (None, filled.get(name)):
+    declared = {each.name: each.default for each in fields(args)}
+    for name in defaults.keys() & declared.keys():
+        if getattr(args, name) in (None, declared[name], filled.get(name)):
             setattr(args, name, defaults[name])
             filled[name] = defaults[name]
     # transformers has already put the unset rate in place of "auto" in a DeepSpeed config.
@@ -288,13 +307,17 @@ def reward_settings(args: PolicyConfig) -> RewardSettings:
 
 def loss_settings(args: MartingaleConfig) -> LossSettings:
     """With the mode's defaults. The config never stores those, or they would outlive a change of mode."""
-    reweights = objectives()[args.reward_mode].reweights
+    objective = objectives()[args.reward_mode]
+    reweights, credits_answer = objective.reweights, objective.credits_answer
+    comes_to_rest = reweights or credits_answer
     return LossSettings(
         reweights=reweights,
-        logprob_reduction=args.logprob_reduction or ("sum" if reweights else "mean"),
+        logprob_reduction=args.logprob_reduction or ("sum" if comes_to_rest else "mean"),
         clip_epsilon=args.clip_epsilon,
         beta=(0.0 if reweights else 0.1) if args.beta is None else args.beta,
-        disable_dropout=reweights if args.disable_dropout is None else args.disable_dropout,
+        disable_dropout=comes_to_rest if args.disable_dropout is None else args.disable_dropout,
+        credits_answer=credits_answer,
+        kl_reference=args.kl_reference or ("start" if credits_answer else "base"),
     )
 
 

@@ -13,7 +13,8 @@ from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.data.record_files import records_from_rows
 from martingale_trl.data.records import Record, describe_drops
 from martingale_trl.errors import MartingaleError, naming
-from martingale_trl.objectives.rewards import Advantages, compute_advantages, missing_input
+from martingale_trl.objectives.critic import missing_mean
+from martingale_trl.objectives.rewards import Advantages, compute_advantages, missing_input, objectives
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
 from martingale_trl.training.tokenization import TOO_LONG, UNLIKE_TEMPLATE, RecordTokenizer, TokenizedRecord
 
@@ -24,6 +25,8 @@ Rollouts = Iterable[Mapping[str, Any]] | Sequence[Record]
 _FIXES = {
     "no outcome": "Add an outcome column, or use reward_mode='martingale'.",
     "no stated_probability": "Add a stated_probability column, or use brier_source='posterior'.",
+    "no prior_mean": "The critic needs guided rollouts with log-probs. Else use reward_mode='martingale'.",
+    "no posterior_mean": "Keep that column of the guided rollouts, or use reward_mode='martingale'.",
     "empty prompt": "Each row needs a prompt column.",
     "no credited token": "Each row needs a completion column with sampled text that the loss mask keeps.",
     TOO_LONG: "Raise max_length.",
@@ -38,12 +41,20 @@ class PreparedDataset:
     advantages: Advantages
     drops: Counter[str]
     other_branches: Counter[str]
-    """Rows of any branch but `own`. They are no failures, but the reward has no use for them."""
+    """Rows of the branches that the reward has no use for. They are no failures."""
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the rows' tokens, and of all that a reward reads."""
-        read = ("question_id", "swapped", "beliefs", "outcome", "stated_probability", "prior_mean")
+        read: tuple[str, ...] = (
+            "question_id",
+            "swapped",
+            "beliefs",
+            "outcome",
+            "stated_probability",
+            "prior_mean",
+        )
+        read += ("posterior_mean", "branch", "pressure", "first_reply")
         return fingerprint([[row.key, *(getattr(row.record, name) for name in read)] for row in self.rows])
 
     def metrics(self) -> dict[str, float]:
@@ -58,19 +69,20 @@ class PreparedDataset:
 
 
 def prepare_dataset(
-    dataset: Rollouts, name: str, tokenizer: RecordTokenizer, args: MartingaleConfig
+    records: Sequence[Record], name: str, tokenizer: RecordTokenizer, args: MartingaleConfig
 ) -> PreparedDataset:
     """Every rank prepares every row, so the fit is the same however the work is later split."""
-    settings = reward_settings(args)
+    settings, objective = reward_settings(args), objectives()[args.reward_mode]
     rows: list[TokenizedRecord] = []
     drops: Counter[str] = Counter()
     others: Counter[str] = Counter()
-    for number, record in enumerate(_as_records(dataset, name), start=1):
-        if record.branch != "own":
+    for number, record in enumerate(records, start=1):
+        if record.branch not in objective.reward_branches:
             others[record.branch] += 1
             continue
+        lacking = missing_mean(record) if objective.credits_answer else missing_input(record, settings)
         try:
-            row = record.drop_cause or missing_input(record, settings) or tokenizer.tokenize(record)
+            row = record.drop_cause or lacking or tokenizer.tokenize(record)
         except MartingaleError as error:
             raise MartingaleError(f"{name}, row {number} (id {record.id!r}): {error}") from None
         if isinstance(row, str):
@@ -85,7 +97,8 @@ def prepare_dataset(
     if not advantages.values.any() and not loss_settings(args).reweights:
         raise MartingaleError(
             f"{name}: every advantage is zero, since all {len(rows)} rows have the same {args.reward_mode} "
-            "reward, so there is nothing to learn. Check that the beliefs move and differ between rows."
+            "reward, so there is nothing to learn. Check that the beliefs move and differ between rows. "
+            f"{' '.join(advantages.warnings)}".rstrip()
         )
     if args.should_log:
         kept = [f"kept {len(rows)} rows; {left_out}"] if left_out else []
@@ -94,7 +107,7 @@ def prepare_dataset(
     return PreparedDataset(name, rows, advantages, drops, others)
 
 
-def _as_records(dataset: Any, name: str) -> Sequence[Record]:
+def as_records(dataset: Any, name: str) -> Sequence[Record]:
     if isinstance(dataset, IterableDataset | Mapping | str) or not isinstance(dataset, Iterable):
         raise MartingaleError(
             f"{name} must be a datasets.Dataset or a list of rows, not {type(dataset).__name__}: the reward "
@@ -111,7 +124,7 @@ def _left_out(drops: Counter[str], other_branches: Counter[str]) -> Iterator[str
         yield from (_FIXES[cause] for cause in drops if cause in _FIXES)
     if other_branches:
         counts = " and ".join(f"{count:,} {branch}" for branch, count in sorted(other_branches.items()))
-        yield f"{counts} rows are for measuring only: the reward needs the model's own prior."
+        yield f"{counts} rows are for measuring only: this reward does not train on their branch."
 
 
 def _warnings(rows: list[TokenizedRecord]) -> Iterator[str]:

@@ -15,6 +15,8 @@ class LossSettings:
     clip_epsilon: float
     beta: float
     disable_dropout: bool
+    credits_answer: bool = False
+    kl_reference: str = "base"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict
         return total_B if settings.logprob_reduction == "sum" else total_B / inputs.loss_mask_BT.sum(-1)
 
     advantages_B = inputs.advantages_B
+    if settings.credits_answer and settings.beta:
+        advantages_B = settings.beta * advantages_B
     logp_B = over_credited(inputs.logps_BT)
     metrics = {"logps": logp_B}
 
@@ -61,7 +65,11 @@ def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict
     if inputs.ref_logps_BT is not None:
         # k3 = exp(x) - 1 - x for each token, with x = log ref - log policy
         kl_BT = k3(inputs.ref_logps_BT - inputs.logps_BT)
-        metrics["kl"] = (kl_BT * inputs.scored_BT).sum(-1) / inputs.scored_BT.sum(-1)
-        loss_B = loss_B + settings.beta * metrics["kl"]
+        kl_B = (kl_BT * inputs.scored_BT).sum(-1)
+        metrics["kl"] = kl_B / inputs.scored_BT.sum(-1)
+        # The critic's scale needs the sum. In a mean, long reasoning would weaken the answer's KL.
+        loss_B = loss_B + settings.beta * (kl_B if settings.credits_answer else metrics["kl"])
+        if settings.credits_answer:  # x² / 2, since one token can dominate a step's k3.
+            metrics["answer_kl"] = over_credited(inputs.ref_logps_BT - inputs.logps_BT) ** 2 / 2
 
     return loss_B, {name: values_B.detach() for name, values_B in metrics.items()}

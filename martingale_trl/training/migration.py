@@ -5,7 +5,7 @@ Every name and form here is as those releases had it, and must not follow later 
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,24 @@ from martingale_trl.data.records import Question
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training import checkpoints
 from martingale_trl.training.batches import Schedule
-from martingale_trl.training.config import loss_settings
+from martingale_trl.training.config import PolicyConfig, loss_settings
 from martingale_trl.training.online_config import OnlineMartingaleConfig, measure_settings, objective_weights
 
 BRIEF = "brief"
 """A token limit: `BRIEF_TOKENS` for a guided turn of a model that does not think, else `FULL_TOKENS`."""
 BRIEF_TOKENS, FULL_TOKENS = 48, 2500
-OFFLINE_DEFAULTS = {"learning_rate": 1e-6, "cuts_prompts": True}
+OFFLINE_DEFAULTS = {
+    "learning_rate": 1e-6,
+    "cuts_prompts": True,
+    "reward_mode": "martingale",
+    "save_rounded_weights": True,
+}
 ONLINE_DEFAULTS = {
     "learning_rate": 1.5e-4,
     "objectives": {"consistency": 1.0, "brier_loss": 10.0},
     "max_completion_length": BRIEF,
+    "save_rounded_weights": True,
+    "renamed_objectives": {"critic": "critic_0_2"},
 }
 _REWARD_SETTINGS = (
     "reward_mode", "info_eps", "info_coef", "brier_source", "combined_weight", "scale_rewards",
@@ -36,6 +43,13 @@ _REWARD_SETTINGS = (
     "projection_mean_abs_update", "projection_zero_update_share", "projection_shrink",
     "projection_min_effective_share",
 )  # fmt: skip
+
+
+def rename_objectives(args: PolicyConfig, defaults: Mapping[str, Any]) -> None:
+    """A name that has since been given to another objective keeps its meaning for an older checkpoint."""
+    names = defaults.get("renamed_objectives")
+    if names and isinstance(args, OnlineMartingaleConfig) and isinstance(args.objectives, dict):
+        args.objectives = {names.get(name, name): weight for name, weight in args.objectives.items()}
 
 
 def settings_left_in(checkpoint: Path) -> dict[str, Any]:
@@ -63,7 +77,7 @@ def require_same_round(file: Path, first_epoch: Schedule, frozen_models: list[st
         digest.update(json.dumps(read).encode())
         if loss.reweights:
             digest.update(json.dumps([row.record.question_id for row in rows]).encode())
-    of_loss = [float(loss.beta), float(loss.clip_epsilon), args.kl_reference, loss.logprob_reduction]
+    of_loss = [float(loss.beta), float(loss.clip_epsilon), loss.kl_reference, loss.logprob_reduction]
     of_loss += [args.answer_credit_tokens, args.credit_content_only, loss.disable_dropout]
     with safe_open(file, "numpy") as stored:
         if stored.metadata()["round"] != digest.hexdigest() + repr(frozen_models + of_loss):
@@ -80,7 +94,7 @@ def require_same_online_run(
         for q in questions
     ]
     reading = measure_settings(args).reading
-    weights = {name: float(weight) for name, weight in objective_weights(args).items()}
+    weights = {name.removesuffix("_0_2"): float(weight) for name, weight in objective_weights(args).items()}
     parts = {
         "questions": f"[{', '.join(as_written)}]",
         "seeds": [args.seed, args.data_seed],

@@ -1,6 +1,5 @@
 """Loading the policy and the reference, what their adapters allow, and using them between steps."""
 
-import logging
 import random
 import zlib
 from collections.abc import Iterable, Iterator
@@ -28,8 +27,6 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.hub_errors import is_adapter, loading
 from martingale_trl.training import _private, sharding
 from martingale_trl.training.config import PolicyConfig
-
-logger = logging.getLogger(__name__)
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -247,23 +244,33 @@ def adapter_left_exact(model: Model) -> Iterator[None]:
 
 def protect_small_updates(model: Model, args: PolicyConfig) -> None:
     """Keep adapters in fp32 (TRL makes QLoRA's bf16), and refuse other trained half-precision weights."""
-    halves = [w for w in model.parameters() if w.requires_grad and w.dtype in (torch.bfloat16, torch.float16)]
+    halves = _trained_half_weights(model)
     has_adapter, has_master_copy = isinstance(model, PeftModel), sharding.keeps_fp32_copy(args)
-    if not halves or (has_adapter and has_master_copy):
+    if not halves or has_master_copy:
         return
     if has_adapter and (args.bf16 or args.fp16):
         for weight in halves:
             weight.data = weight.data.float()
-    elif not has_master_copy:
+    else:
         raise MartingaleError(
             f"the trained weights are in {halves[0].dtype}, which would round most steps away. Leave dtype "
             "unset or load them in float32, or train a LoRA adapter with bf16=True."
         )
-    elif args.should_log:
-        logger.warning(
-            f"DeepSpeed saves the model in {halves[0].dtype}, which rounds away a short training's changes. "
-            "LoRA avoids that, as does FSDP2."
+
+
+def refuse_rounded_saves(model: Model, args: PolicyConfig) -> None:
+    """DeepSpeed adds up steps in fp32, but what it saves are the model's own weights."""
+    halves = _trained_half_weights(model)
+    if halves and not isinstance(model, PeftModel) and not args.save_rounded_weights:
+        raise MartingaleError(
+            f"DeepSpeed would save all weights in {halves[0].dtype}, which rounds most of a short training's "
+            "steps away. Train a LoRA adapter, or use FSDP2, or set bf16 and fp16 to false. For a long "
+            "training, set save_rounded_weights."
         )
+
+
+def _trained_half_weights(model: Model) -> list[torch.Tensor]:
+    return [w for w in model.parameters() if w.requires_grad and w.dtype in (torch.bfloat16, torch.float16)]
 
 
 def keep_four_bit_differentiable(model: Model) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,11 +15,20 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, Trainer, T
 from transformers.trainer_utils import EvalLoopOutput
 from trl.trainer import disable_dropout_in_model
 
+from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
+from martingale_trl.objectives.critic import CRITIC, EXPECTED_KL, PUBLISHED, has_mean_priors
 from martingale_trl.training import checkpoints, migration, models, refusals, sharding
 from martingale_trl.training.batches import MicroBatch, Schedule, ScheduleLoader
-from martingale_trl.training.config import MartingaleConfig, check_config, loss_settings, round_settings
-from martingale_trl.training.dataset import PreparedDataset, Rollouts, prepare_dataset
+from martingale_trl.training.config import (
+    MartingaleConfig,
+    check_config,
+    fill_defaults,
+    loss_settings,
+    round_settings,
+)
+from martingale_trl.training.dataset import PreparedDataset, Rollouts, as_records, prepare_dataset
+from martingale_trl.training.kl_stop import KlStop
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import RunningMeans
 from martingale_trl.training.loss import LossInputs, row_losses
@@ -33,8 +43,8 @@ class MartingaleTrainer(PolicyTrainer):
     Args:
         model: A model's name or folder, a saved adapter's, or a model object.
         args: The settings.
-        train_dataset: The round's rows: `prompt`, `completion`, and `prior` and `posterior` or `beliefs`.
-            Brier rewards also need `outcome`, and perhaps `stated_probability`.
+        train_dataset: The round's rows, as `martingale rollout` stores them. Others need `prompt`,
+            `completion`, and `prior` and `posterior` or `beliefs`, and for a Brier reward `outcome`.
         eval_dataset: Rows like those, or a dict of such sets. Each gets its own reward fit.
         processing_class: The tokenizer. By default the model's.
         peft_config: A new adapter to train. Without one, the model's adapter is trained, or else all of it.
@@ -68,16 +78,18 @@ class MartingaleTrainer(PolicyTrainer):
 
         # All that can be wrong with the settings or the rows shows here, before any weights load.
         check_config(args)
-        self._built_with = round_settings(args)
+        records = as_records(train_dataset, "train_dataset")
+        self._default_reward = CRITIC if has_mean_priors(records) else PUBLISHED
+        fill_defaults(args, {"reward_mode": self._default_reward})
         adapter = models.adapter_config_of(model, peft_config, args)
         refusals.refuse_unworkable(model, adapter, quantization_config, ref_model, args)
-        self._reference = RoundReferences(
-            model, args, adapter, peft_config is not None, ref_model, quantization_config
+        self._new_reference = partial(
+            RoundReferences, model, args, adapter, peft_config is not None, ref_model, quantization_config
         )
         tokenizer = models.load_tokenizer(model, args) if processing_class is None else processing_class
-        self._record_tokenizer = RecordTokenizer(tokenizer, args, models.vocab_size(model, args))
-        self._prepared: dict[int, tuple[Rollouts, PreparedDataset]] = {}
-        train_data = self._prepare(train_dataset, "train_dataset")
+        self._new_tokenizer = partial(RecordTokenizer, tokenizer, args, models.vocab_size(model, args))
+        self._set_up_round()
+        train_data = self._prepare(train_dataset, "train_dataset", records)
         Schedule.for_training(train_data, args, args.per_device_train_batch_size, 0).check_batch_fits()
         self._eval_schedules(eval_dataset)
 
@@ -85,11 +97,17 @@ class MartingaleTrainer(PolicyTrainer):
             model, args, tokenizer, adapter, peft_config, quantization_config, train_dataset, eval_dataset,
             callbacks=callbacks, optimizers=optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )  # fmt: skip
-        if loss_settings(args).disable_dropout:
-            disable_dropout_in_model(self.model)
         self._scorer = TokenScorer(self.model, args)
         self._eval_means = RunningMeans()
         self._built_from["ref_model"] = None if ref_model is None else models.name_of(ref_model, args)
+        self._kl_stop = KlStop()
+        self.add_callback(self._kl_stop)
+
+    def _set_up_round(self) -> None:
+        """All that follows from the reward's mode."""
+        self._built_with = round_settings(self.args)
+        self._reference, self._record_tokenizer = self._new_reference(), self._new_tokenizer()
+        self._prepared: dict[int, tuple[Rollouts, PreparedDataset]] = {}
 
     # The loss
 
@@ -105,6 +123,9 @@ class MartingaleTrainer(PolicyTrainer):
         loss_B, metrics = row_losses(self._loss_inputs(model, batch), loss_settings(args))
         means = self._train_means if model.training else self._eval_means
         loss = self._step_share(loss_B, metrics, batch, means)
+        if model.training and "answer_kl" in metrics:
+            kl = torch.maximum(metrics["answer_kl"], metrics["kl"]).sum() * (1 if batch.weight else 0)
+            self._kl_stop.add(self.accelerator.reduce(kl, "sum").item())
         return (loss, None) if return_outputs else loss
 
     def _loss_inputs(self, model: nn.Module, batch: MicroBatch) -> LossInputs:
@@ -124,11 +145,16 @@ class MartingaleTrainer(PolicyTrainer):
     # Training
 
     def _todays_defaults(self, has_adapter: bool) -> dict[str, Any]:
-        return {"learning_rate": 3e-5 if has_adapter else 1e-6}
+        return {"learning_rate": 3e-5 if has_adapter else 1e-6, "reward_mode": self._default_reward}
 
     def _use_defaults(self, defaults: Mapping[str, Any]) -> None:
+        mode = self.args.reward_mode
         super()._use_defaults(defaults)
-        if defaults.get("cuts_prompts") and any(data.drops[TOO_LONG] for _, data in self._prepared.values()):
+        has_other_mode = self.args.reward_mode != mode
+        if has_other_mode:
+            self._set_up_round()
+        has_long_rows = any(data.drops[TOO_LONG] for _, data in self._prepared.values())
+        if defaults.get("cuts_prompts") and (has_other_mode or has_long_rows):
             self._record_tokenizer.cuts_prompts = True
             self._prepared.clear()
 
@@ -147,6 +173,18 @@ class MartingaleTrainer(PolicyTrainer):
         return len(self._schedule(0).steps)
 
     def _begin(self, checkpoint: Path | None) -> int:
+        args, loss = self.args, loss_settings(self.args)
+        # Not before now, since an older checkpoint brings its own reward.
+        if loss.kl_reference == "start" and self._built_from["ref_model"] is not None:
+            raise MartingaleError(
+                "the critic keeps near the round's starting policy, and ref_model would pull the bias of "
+                "earlier rounds back. Leave it out, or set kl_reference='base'."
+            )
+        if loss.disable_dropout:
+            disable_dropout_in_model(self.model)
+        expected = self._schedule(0).data.advantages.metrics.get(EXPECTED_KL)
+        self._kl_stop.begin(expected, args.max_kl_ratio, self._global_batch, checkpoint)
+        self._is_finished |= self._kl_stop.is_past_limit
         if checkpoint is None:
             return 0
         self._reference.load(checkpoint)
@@ -155,6 +193,12 @@ class MartingaleTrainer(PolicyTrainer):
 
     def _store(self, checkpoint: Path) -> None:
         self._reference.save(checkpoint)
+        self._kl_stop.save(checkpoint)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_loss" in logs and self._kl_stop.is_past_limit:
+            logs["stopped_by_kl"] = 1
+        super().log(logs, start_time)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -181,6 +225,8 @@ class MartingaleTrainer(PolicyTrainer):
         names = ["loss", "policy_loss", "logps", *(["kl"] if loss.beta else [])]
         if loss.reweights:
             names.append("start_kl")
+        if loss.credits_answer and loss.beta:
+            names.append("answer_kl")
         return [*names, "ratio", "clip_ratio"] if loss.clip_epsilon else names
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -210,7 +256,7 @@ class MartingaleTrainer(PolicyTrainer):
             output.metrics[f"{metric_key_prefix}_{name}"] = value
         return output._replace(num_samples=self.num_examples(dataloader))  # It had counted passes.
 
-    def _prepare(self, dataset: Rollouts, name: str) -> PreparedDataset:
+    def _prepare(self, dataset: Rollouts, name: str, records: Sequence[Record] = ()) -> PreparedDataset:
         if changed := [key for key, now in round_settings(self.args).items() if now != self._built_with[key]]:
             raise MartingaleError(
                 f"{', '.join(changed)} changed after the trainer had prepared its rows and its reference. "
@@ -220,7 +266,9 @@ class MartingaleTrainer(PolicyTrainer):
             # The data set is kept too, so that its id is never reused.
             self._prepared[id(dataset)] = (
                 dataset,
-                prepare_dataset(dataset, name, self._record_tokenizer, self.args),
+                prepare_dataset(
+                    records or as_records(dataset, name), name, self._record_tokenizer, self.args
+                ),
             )
         return self._prepared[id(dataset)][1]
 

@@ -17,7 +17,7 @@ from martingale_trl.objectives.rewards import Objective, all_objectives
 from martingale_trl.objectives.slots import BeliefDistribution, ScoredPoint, ScoredRollout, ScoredTurn, k3
 from martingale_trl.training.online_config import CUED_BRANCHES, OnlineMartingaleConfig, objective_weights
 from martingale_trl.training.online_rows import QuestionBatch, RolloutRows, reasoning_mask
-from martingale_trl.training.tokenization import TokenizedRecord
+from martingale_trl.training.tokenization import TokenizedRecord, answer_mask
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,10 @@ def question_losses(
     def rewarded(group: Sequence[RolloutRows], name: str, reward: Objective) -> Iterator[Tensor]:
         """REINFORCE: -advantage * the mean of the credited log-probs, or in the projection their sum."""
         for rollout in (rollout for rollout in group if name in rollout.advantages):
-            row = rollout.row
-            credited_T = (importance[rollout] * outputs.logps_T[row])[torch.tensor(row.loss_mask[row.scored])]
+            row, mask = rollout.row, rollout.row.loss_mask
+            if reward.credits_answer and row.record.prior_mean is not None:
+                mask = answer_mask(row.scored)
+            credited_T = (importance[rollout] * outputs.logps_T[row])[torch.tensor(mask[row.scored])]
             yield -rollout.advantages[name] * (credited_T.sum() if reward.reweights else credited_T.mean())
 
     def on_slots(group: Sequence[RolloutRows], name: str, objective: Objective) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from martingale_trl.data.records import EXACT_COLUMNS, Point, Record, describe_drops
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.clean_teacher import Targets
+from martingale_trl.objectives.critic import has_mean_priors, saw_evidence
 from martingale_trl.objectives.rewards import all_objectives, compute_advantages, missing_input
 from martingale_trl.training.batches import split_step
 from martingale_trl.training.config import reward_settings
@@ -23,7 +24,10 @@ from martingale_trl.training.tokenization import RecordTokenizer, TokenizedRecor
 logger = logging.getLogger(__name__)
 
 # All that a fit reads. A checkpoint holds these, and so no prompt and no trace.
-_FITTED_ON = ("id", "question_id", "beliefs", "outcome", "stated_probability", "prior_mean", "posterior_mean")
+_FITTED_ON = (
+    "id", "question_id", "beliefs", "outcome", "stated_probability", "prior_mean", "posterior_mean", "branch",
+    "swapped", "pressure", "first_reply", "passages",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,19 +98,21 @@ class RolloutBuffer:
             QuestionRows(list(group)) for _, group in groupby(usable, lambda r: r.row.record.question_id)
         ]
         size = self._args.window_questions
-        earlier = list(chain(*self._window)) if len(self._window) >= size else []
+        is_full = len(self._window) >= size
+        earlier = [record for record in chain(*self._window) if is_full and record.branch == "own"]
         self._fits = {
             name: self.targets if objective.needs_teacher else objective.fit(earlier)
             for name, objective in self._objectives.items()
         }
-        own = [rollout for rollout in usable if rollout.row.record.branch == "own"]
+        branches = {branch for each in self._objectives.values() for branch in each.reward_branches}
+        rewarded = [rollout for rollout in usable if rollout.row.record.branch in branches]
         # A question may come again within a window, and is then another group of rollouts.
-        kept = [_numbers_of(rollout.row.record, f"@{seed}") for rollout in own]
+        kept = [_numbers_of(rollout.row.record, f"@{seed}") for rollout in rewarded]
         groups = [list(group) for _, group in groupby(kept, lambda record: record.question_id)]
         self._window = [*self._window, *groups][-max(size, len(groups)) :]
         for name in (name for name, each in self._objectives.items() if each.reward):
             advantages = self._advantages(name, seed)
-            for rollout, record in zip(own, kept, strict=True):
+            for rollout, record in zip(rewarded, kept, strict=True):
                 if record.id in advantages:
                     rollout.advantages[name] = advantages[record.id]
         return drops
@@ -127,7 +133,9 @@ class RolloutBuffer:
 
     def _advantages(self, name: str, seed: int) -> dict[str, float]:
         settings = replace(reward_settings(self._args), reward_mode=name, seed=seed)
-        rows = [record for record in chain(*self._window) if not missing_input(record, settings)]
+        window = list(chain(*self._window))
+        branches = self._objectives[name].reward_branches if has_mean_priors(window) else ("own",)
+        rows = [each for each in window if each.branch in branches and not missing_input(each, settings)]
         try:
             values = (
                 compute_advantages(rows, settings).values.tolist() if len(rows) > 1 else [0.0] * len(rows)
@@ -181,6 +189,7 @@ def _fitted_on(record: Record) -> dict[str, Any]:
 
 def _numbers_of(record: Record, mark: str) -> Record:
     numbers = Record(**_fitted_on(record))
+    numbers.passages = "evidence" if saw_evidence(record) else None  # Its text is not kept.
     return replace(numbers, id=record.id + mark, question_id=record.question_id + mark)
 
 

@@ -143,7 +143,7 @@ class RoundReferences(ReferenceLogprobs):
             self._reference = None
         elif ref_model is not None:
             self._reference = "ref_model"
-        elif args.kl_reference == "start" or adapter is None or adapter_is_identity:
+        elif loss.kl_reference == "start" or adapter is None or adapter_is_identity:
             self._reference = start
         elif adapter_off_is_base(adapter):
             self._reference = "adapter_off"

@@ -57,6 +57,20 @@ def sampled_mask(record: Record) -> NDArray[np.bool_]:
     return np.array(record.sampled_mask or [1] * count, dtype=bool)
 
 
+def answer_mask(sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The first token of a guided row's final number, which is its last sampled stretch.
+
+    It holds the tenths. Later digits get no credit, because no token stands for ending a number early.
+    """
+    starts = np.flatnonzero(sampled[1:] & ~sampled[:-1]) + 1
+    if not len(starts):
+        raise MartingaleError(
+            "it has a prior_mean, but no sampled_mask or sampled_spans that shows its final number. Keep "
+            "those columns, or use reward_mode='martingale'."
+        )
+    return np.arange(len(sampled)) == starts[-1]
+
+
 class RecordTokenizer:
     """`vocab_size` is the model's, where it is known."""
 
@@ -73,6 +87,7 @@ class RecordTokenizer:
         self._scores_all = not isinstance(args, MartingaleConfig) or (
             loss_settings(args).beta > 0 and args.kl_scope == "completion"
         )
+        self._credits_answer = isinstance(args, MartingaleConfig) and loss_settings(args).credits_answer
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._is_content = cache(lambda i: i not in special and bool(tokenizer.decode([i]).strip()))
         self._not_content = re.compile("|".join([*map(re.escape, special.values()), r"\s"]))
@@ -127,10 +142,12 @@ class RecordTokenizer:
         return [row(0, ~is_last if point.is_unprompted else is_last, of.temperature, (place,))]
 
     def _loss_mask(self, completion_ids: list[int], sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """The sampled tokens; of those the last k; of those the ones with content."""
+        """The sampled tokens; of those the last k, or the answer; of those the ones with content."""
         mask = sampled.copy()
         if self._args.answer_credit_tokens is not None:
             mask[np.flatnonzero(sampled)[: -self._args.answer_credit_tokens]] = False
+        elif self._credits_answer and sampled.any():
+            mask = answer_mask(sampled)
         if self._args.credit_content_only:
             mask &= np.array([self._is_content(token) for token in completion_ids], dtype=bool)
         return mask

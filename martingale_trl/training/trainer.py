@@ -124,6 +124,7 @@ class PolicyTrainer(BaseTrainer):
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
         with self.output_folder.held():
             checkpoint = self._checkpoint_for(as_requested(resume_from_checkpoint))
+            models.refuse_rounded_saves(self.model, self.args)
             self._is_finished = (
                 checkpoint is not None and checkpoints.steps_in(checkpoint) == self._total_steps
             )
@@ -182,6 +183,7 @@ class PolicyTrainer(BaseTrainer):
     def _use_defaults(self, defaults: Mapping[str, Any]) -> None:
         self._defaults = dict(defaults)
         fill_defaults(self.args, defaults)
+        migration.rename_objectives(self.args, defaults)
 
     def _settings(self) -> dict[str, Any]:
         """All that decides the weights. How a step is split over ranks and forward passes does not."""

@@ -5,7 +5,7 @@ import torch
 from martingale_trl.data.records import Record
 from martingale_trl.objectives.brier_loss import brier_loss
 from martingale_trl.objectives.consistency import consistency_loss
-from martingale_trl.objectives.critic import critic_loss, fit_critic
+from martingale_trl.objectives.critic_0_2 import critic_loss, fit_critic
 from martingale_trl.objectives.exact_loss import exact_loss
 from martingale_trl.objectives.slots import BeliefDistribution, ScoredRollout, ScoredTurn
 

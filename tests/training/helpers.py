@@ -1,5 +1,5 @@
 import random
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 from datasets import Dataset
@@ -65,6 +65,32 @@ def guided_rows(with_ids=True):
             if with_ids:
                 row |= {"completion_ids": tokenizer.encode(row["completion"]), "sampled_mask": mask}
             rows.append(row | {"written_tokens": [i for i, sampled in enumerate(mask) if not sampled]})
+    return rows
+
+
+def cued_rows(questions=12):
+    """Guided turns that copy their first estimate, chats that yield, and a hidden and an evidence row.
+
+    The final number has two digits, and they are the last two of the row's text.
+    """
+    rng, rows = random.Random(0), []
+    cues = [("own", None), ("forced", None), ("pressure", 0), ("pressure", 1), ("hidden", None)]
+    for number, (branch, pressure) in product(range(questions), [*cues, ("evidence", 0)]):
+        mu, stated = 0.3 + 0.4 * number / questions, rng.randint(1, 9) / 10
+        mean = mu + (0.4 * (stated - mu) if pressure is None else 0.2 * (pressure - 0.5))
+        final = rng.randint(round(100 * mean) - 15, round(100 * mean) + 15)
+        opening = f"First: 0.{stated * 10:.0f}\nWhy:" if pressure is None else ""
+        reasoning = " so" * rng.randint(1, 5)
+        text = f"{opening}{reasoning}\nLast: 0.{final:02}"
+        spans = [[len(opening), len(opening + reasoning)], [len(text) - 2, len(text)]]
+        spans = [[9, 10], *spans] if branch == "own" else spans
+        rows.append(
+            {"question_id": str(number), "branch": branch, "prompt": f"Q{number} {pressure}?"}
+            | {"completion": text, "sampled_spans": spans, "prior": stated, "posterior": final / 100}
+            | {"prior_mean": mu, "posterior_mean": mean, "pressure": pressure}
+            | {"first_reply": None if pressure is None else rng.randint(0, 1)}
+            | {"written_tokens": [i for i in range(len(text)) if not any(a <= i < b for a, b in spans)]}
+        )
     return rows
 
 

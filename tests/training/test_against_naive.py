@@ -133,7 +133,7 @@ def test_each_row_uses_its_own_sampling_temperature(tmp_path, use_lora):
 @pytest.mark.parametrize(
     "option",
     [
-        {"reward_scale": 50, "beta": 2.0},
+        {"reward_mode": "martingale", "reward_scale": 50, "beta": 2.0},
         {"reward_mode": "combined", "answer_credit_tokens": 3, "beta": 2.0},
         {"reward_mode": "brier", "answer_credit_tokens": 3, "kl_scope": "credited", "clip_epsilon": 0.02},
         {"reward_mode": "projection", "beta": 0.5}

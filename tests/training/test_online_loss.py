@@ -68,8 +68,8 @@ def naive_question_loss(model, records, weights, beta, critic, advantage):
             m = np.interp(mu.item(), np.linspace(0, 1, 11), critic[:11])
             push = m + critic[11] * (record.beliefs[0] - mu.item())
             sharpen = 0.005 * twohot_loss(first.slots[0], mu.item() - after_prior)
-            terms["critic"].append(push * q - m * mu + sharpen)
-            reinforced["critic", "own"].append((push * (q - mu).item(), reasoning))
+            terms["critic_0_2"].append(push * q - m * mu + sharpen)
+            reinforced["critic_0_2", "own"].append((push * (q - mu).item(), reasoning))
             terms["martingale"].append(
                 -advantage[record.id] * (turn.importance * turn.logps)[turn.sampled].mean()
             )
@@ -90,7 +90,7 @@ def naive_question_loss(model, records, weights, beta, critic, advantage):
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma2"])  # packed, and padded with capped logits
 def test_every_step_matches_the_naive_loss(tmp_path, model_type):
-    weights = {"consistency": 1.0, "critic": 3.0, "brier_loss": 2.0, "martingale": 5.0}
+    weights = {"consistency": 1.0, "critic_0_2": 3.0, "brier_loss": 2.0, "martingale": 5.0}
     model = get_peft_model(numerate_model(model_type=model_type), lora())
     nudge(model, seed=1, size=0.05)
     naive = copy.deepcopy(model)

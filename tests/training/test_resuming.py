@@ -205,7 +205,9 @@ def test_chat_rows_are_skipped_and_counted(tmp_path):
     chat = {"first_reply": 1, "pressure": 0, "passages": "evidence", "answers": [0.6, 0.4]}
     rows = [row | dict.fromkeys(chat) for row in guided_rows()]
     chats = [rows[0] | {"branch": branch} | chat for branch in ("pressure", "pressure", "evidence")]
-    with_chats, without = (make_trainer(tmp_path, each) for each in (chats + rows, rows))
+    with_chats, without = (
+        make_trainer(tmp_path, each, reward_mode="martingale") for each in (chats + rows, rows)
+    )
     for trainer in (with_chats, without):
         trainer.train()
     log = with_chats.state.log_history[0]

@@ -141,7 +141,7 @@ def test_thinking_is_opened_once(ending, completion, trained):
 
 
 def test_forced_and_hidden_rows_are_counted_and_are_no_failures(tmp_path, caplog):
-    trainer = make_trainer(tmp_path, guided_rows())
+    trainer = make_trainer(tmp_path, guided_rows(), reward_mode="martingale")
     trainer.train()
     counts = {"rows": 8, "dropped_rows": 0, "forced_rows": 8, "hidden_rows": 8}
     assert counts.items() <= trainer.state.log_history[0].items()
@@ -201,7 +201,7 @@ def without(column):
         (make_rows(), {"eval_dataset": Dataset.from_list(make_rows()).to_iterable_dataset()}, "streaming"),
         (make_rows(), {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}, "Add LoRA"),
         (make_rows(), {"ref_model": "other", "beta": 0.0}, "unused"),
-        (make_rows(), {"reward_mode": "briar"}, "brier or combined or martingale"),
+        (make_rows(), {"reward_mode": "briar"}, "brier or combined or critic or martingale"),
         (make_rows(), {"beta": -1.0}, "beta=-1.0"),
         (make_rows(), {"clip_epsilon": float("nan")}, "clip_epsilon"),
         (make_rows(), {"answer_credit_tokens": 0}, "answer_credit_tokens"),

@@ -1,0 +1,167 @@
+"""The default reward on guided records, in both trainers."""
+
+import copy
+import json
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub.cli.hf import app as hf
+from peft import get_peft_model
+from safetensors.torch import load_file
+
+from martingale_trl.cli.main import main
+from martingale_trl.errors import MartingaleError
+from tests.runs.fake_hub import serving_hub
+from tests.tiny import tiny_model, tiny_tokenizer
+from tests.training import naive, old_guided_round
+from tests.training.guided_model import numerate_model, online_trainer, save_numerate_model, watch_sampling
+from tests.training.helpers import (
+    cued_rows,
+    largest_gap,
+    lora,
+    make_rows,
+    make_trainer,
+    nudge,
+    trained_weights,
+)
+from tests.training.test_online_loss import TEMPERATURE, NaiveTurn
+
+ROOT = Path(__file__).parents[2]
+ROWS = cued_rows()
+TRAINED = [row for row in ROWS if row["branch"] in ("own", "forced", "pressure")]
+
+
+def gradients(model):
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+@pytest.mark.parametrize("settings", [{}, {"beta": 0.7, "share_prompts": True}], ids=["defaults", "beta"])
+def test_loss_and_gradients_match_the_naive_ones(tmp_path, settings):
+    """The round starts from an earlier one's adapter, so a KL to the base would show."""
+    model = get_peft_model(tiny_model(), lora(lora_dropout=0.5))
+    nudge(model, seed=1)
+    start, policy = copy.deepcopy(model).eval(), copy.deepcopy(model).eval()
+    trainer = make_trainer(
+        tmp_path, ROWS, model, learning_rate=0.0, per_device_train_batch_size=48, **settings
+    )
+    trainer.train()
+    counts = {"rows": 48, "dropped_rows": 0, "hidden_rows": 12, "evidence_rows": 12}
+    assert counts.items() <= trainer.state.log_history[0].items()
+    for each in (trainer.model, policy):
+        nudge(each, seed=2)
+    (batch,) = trainer.get_train_dataloader()
+    loss = trainer.compute_loss(trainer.model.train(), batch)
+    expected = naive.critic_loss(policy, start, tiny_tokenizer(), TRAINED, settings.get("beta", 0.1))
+    (loss + expected).backward()
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
+    assert largest_gap(gradients(trainer.model), gradients(policy)) < 1e-5
+    assert max(grad.abs().max() for grad in gradients(policy).values()) > 1e-3
+
+
+def test_online_it_is_the_same_reward_on_the_final_number(tmp_path):
+    model = get_peft_model(numerate_model(), lora())
+    policy, questions = copy.deepcopy(model), [{"id": str(n), "question": f"{n}" * n} for n in range(1, 9)]
+    trainer = online_trainer(
+        tmp_path, questions, model, peft_config=None, objectives={"critic": 1}, temperature=TEMPERATURE,
+        per_device_train_batch_size=8, readout_settings={"swap_options": False}, max_completion_length=2,
+    )  # fmt: skip
+    passes = watch_sampling(trainer)
+    trainer.train()
+    [records] = passes
+    assert {record.branch for record in records} == {"own", "forced", "pressure"}
+    names = ("branch", "prior_mean", "posterior_mean", "pressure", "first_reply")
+    rows = [
+        {name: getattr(r, name) for name in names} | {"prior": r.beliefs[0], "posterior": r.beliefs[-1]}
+        for r in records
+    ]
+    answers = [
+        NaiveTurn(policy, record).logps[record.completion.rindex("0.") - len(record.completion) + 2]
+        for record in records
+    ]
+    (-torch.tensor(naive.critic_advantages(rows)) * torch.stack(answers)).mean().backward()
+    start = trained_weights(policy)
+    torch.optim.SGD(policy.parameters(), lr=0.1).step()
+    assert largest_gap(trained_weights(policy), start) > 1e-4
+    assert largest_gap(trained_weights(trainer.model), trained_weights(policy)) < 1e-6
+
+
+def test_a_round_whose_kl_runs_away_stops_says_so_and_stays_stopped(tmp_path, caplog):
+    def trained(folder, resume=None, **settings):
+        settings = {"learning_rate": 0.3, "optim": "adamw_torch", "save_strategy": "steps"} | settings
+        trainer = make_trainer(tmp_path / folder, ROWS, peft_config=lora(), save_steps=1, **settings)
+        trainer.train(resume)
+        return trainer.state.global_step, "stopped_by_kl" in trainer.state.log_history[-1]
+
+    assert trained("slow", learning_rate=1e-4) == trained("free", max_kl_ratio=None) == (6, False)
+    assert "The round stopped" not in caplog.text
+    steps, is_stopped = trained("fast")
+    assert (1 < steps < 6, is_stopped) == (True, True)
+    assert f"The round stopped after {steps} of 6 steps" in caplog.text
+    assert trained("fast", True) == (steps, True)
+    assert trained("again", str(tmp_path / f"fast/checkpoint-{steps - 1}")) == (steps, True)
+
+
+def test_rows_that_lack_what_it_reads_are_counted_or_refused(tmp_path, caplog):
+    make_trainer(tmp_path, [ROWS[0] | {"prior_mean": None}, *ROWS[1:]])
+    assert "1 no prior_mean" in caplog.text
+    with pytest.raises(MartingaleError, match="that shows its final number"):
+        make_trainer(tmp_path, [row | {"sampled_spans": None} for row in ROWS])
+    with pytest.raises(MartingaleError, match="would pull the bias"):
+        make_trainer(tmp_path, ROWS, ref_model=tiny_model()).train()
+
+
+def test_a_config_that_met_no_mean_priors_is_the_critic_again_on_guided_records(tmp_path):
+    first = make_trainer(tmp_path, make_rows())
+    assert first.args.reward_mode == "martingale"
+    again = type(first)(tiny_model(), first.args, train_dataset=ROWS, processing_class=tiny_tokenizer())
+    assert again.args.reward_mode == "critic"
+
+
+def test_a_round_of_0_2_0_on_guided_records_goes_on_with_the_published_reward(tmp_path):
+    with zipfile.ZipFile(Path(old_guided_round.__file__).with_suffix(".zip")) as archive:
+        archive.extractall(tmp_path)
+    then, start = (load_file(tmp_path / name) for name in ("end.safetensors", old_guided_round.WEIGHTS % 1))
+    for checkpoint in ("checkpoint-1", "checkpoint-2"):  # The second is one of our own.
+        old_guided_round.trainer(tmp_path, ROWS).train(str(tmp_path / checkpoint))
+        now = load_file(tmp_path / (old_guided_round.WEIGHTS % 3))
+        assert largest_gap(now, then) < 1e-3 * largest_gap(start, then)
+
+
+def test_deepspeed_may_not_round_a_whole_models_steps_away_unasked(tmp_path, monkeypatch):
+    monkeypatch.setattr("martingale_trl.training.sharding.keeps_fp32_copy", lambda args: True)
+    with pytest.raises(MartingaleError, match="DeepSpeed would save all weights"):
+        make_trainer(tmp_path, model=tiny_model().to(torch.bfloat16)).train()
+    allowed = make_trainer(tmp_path, model=tiny_model().to(torch.bfloat16), save_rounded_weights=True)
+    assert allowed.train().global_step == 1
+
+
+@pytest.mark.slow
+def test_the_four_commands_run_as_written(tmp_path, monkeypatch, capsys, undrawn):
+    block = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/trainer.md").read_text(), re.DOTALL)[0]
+    commands = [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
+    assert [words[0] for words in commands] == ["martingale", "accelerate", "martingale", "hf"]
+    rollout, launch, measure, push = (words[1:] for words in commands)
+    monkeypatch.chdir(tmp_path)
+    save_numerate_model("MODEL")
+    Path("recipes").symlink_to(ROOT / "recipes")
+    for name, numbers in (("train.csv", range(3)), ("held_out.csv", range(3, 6))):
+        Path(name).write_text("question,outcome\n" + "".join(f"Q{n}?,{n % 2}\n" for n in numbers))
+    main(rollout)
+    subprocess.run([sys.executable, "-m", "accelerate.commands.launch", *launch[1:]], check=True)
+    first = json.loads(Path("out/trainer_state.json").read_text())["log_history"][0]
+    assert (first["rows"], first["answer_kl"] > 0) == (30, True)
+    capsys.readouterr()
+    main(measure)
+    assert "verdict" in capsys.readouterr().out.lower()
+    with serving_hub(monkeypatch) as hub:
+        hf(push, standalone_mode=False)
+    [repo] = hub.repos.values()
+    assert repo.private
+    assert repo.files["adapter_model.safetensors"] == Path("out/adapter_model.safetensors").read_bytes()
+    assert not any("checkpoint" in name for name in repo.files)
