@@ -20,7 +20,7 @@ from martingale_trl.runs.publishing.run_report import write_run_report
 from martingale_trl.runs.publishing.tracking import Tracker
 from martingale_trl.runs.questions.curriculum import Curriculum
 from martingale_trl.runs.questions.split import draw_questions
-from martingale_trl.runs.run_stages import RunStages, SharedStart
+from martingale_trl.runs.run_stages import RunStages, SharedStart, stopped_by_kl
 from martingale_trl.runs.selection import (
     Choice,
     choose_round,
@@ -148,6 +148,11 @@ class _Run:
         facts, history = stage_facts(stage), json.loads(TrainingFolder(stage).trainer_state.read_bytes())
         gap = [{"step": 1, "logprob_gap": facts["logprob_gap"]["gap"]}] if facts["logprob_gap"] else []
         self._tracker.log_training(number, [*gap, *history["log_history"]])
+        if stopped_by_kl(stage):
+            self._warn(
+                f"Round {number} stopped after {facts['steps']} steps, since its KL ran far past what "
+                "removing the bias takes. Lower training.learning_rate."
+            )
         if rollouts and facts["logprob_gap"] is None:
             self._warn(
                 f"Round {number}'s rollouts have no log-probs, so nothing shows which weights wrote them."

@@ -15,7 +15,10 @@ from martingale_trl.data.fingerprints import fingerprint
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.elicitation.settings import MeasureSettings
+from martingale_trl.elicitation.wordings import FOR_TRAINING
 from martingale_trl.errors import MartingaleError
+from martingale_trl.objectives.critic import CRITIC, PUBLISHED
+from martingale_trl.objectives.rewards import Objective, objectives
 from martingale_trl.runs.jobs.capability_job import CapabilitySettings
 from martingale_trl.runs.jobs.launch import Launch
 from martingale_trl.runs.questions.curriculum import CurriculumSettings, in_order
@@ -29,8 +32,6 @@ _BATCH = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
 _DEFAULTS = _BATCH | {"logging_steps": 1, "save_steps": 20, "save_total_limit": 2}
 
 DEFAULT_MAX_LENGTH = 4096  # MartingaleConfig's
-TRAINED_BRANCHES = ("own",)
-"""Those that the offline trainer learns from. A round's rollouts sample no others."""
 # Of `sampling` and `policy`: the settings that a run decides, and what to do instead.
 _NOT_IN_SAMPLING = {"top_p": "set `evaluation.top_p`", "seed": "set `seed` or `evaluation.seed`"}
 _NOT_IN_POLICY = {
@@ -355,6 +356,12 @@ class RunConfig(ModelRunConfig):
         return self.adapter is not None or bool(self.training.get("use_peft"))
 
     @property
+    def reward_mode(self) -> str:
+        """Of an offline round. The critic needs mean priors, which only a guided turn's slots give."""
+        has_mean_priors = self.readout == "guided" and not self.two_turn
+        return self.training.get("reward_mode", CRITIC if has_mean_priors else PUBLISHED)
+
+    @property
     def max_length(self) -> int | None:
         """Of a row that is trained on."""
         return None if self.online else self.training.get("max_length", DEFAULT_MAX_LENGTH)
@@ -378,22 +385,31 @@ class RunConfig(ModelRunConfig):
         if self.rollouts.temperature is not None:
             changes["temperature"] = self.rollouts.temperature
         if self.readout == "guided":
-            changes["branches"] = TRAINED_BRANCHES
+            changes["branches"] = ("own",)
+            if round_number and not self.online:  # Round 0 reads the questions' difficulty.
+                changes["branches"] = objectives().get(str(self.reward_mode), Objective()).reward_branches
+            if "pressure" in changes["branches"]:  # Not the wordings that the round is judged by.
+                changes["pressure"] = FOR_TRAINING.pressure
         return self.evaluation_settings().changed(**changes)
 
     @property
     def trainer_settings(self) -> dict[str, Any]:
         """The recipe's keys that are the same in every round."""
         settings = _DEFAULTS | (in_order(self.training) if self.curriculum else self.training)
+        if not self.online:
+            settings["reward_mode"] = self.reward_mode
         if self.chat_template_kwargs:  # A server's rollouts have no token ids.
             settings["chat_template_kwargs"] = self.chat_template_kwargs
         return settings
 
     def recipe(self, round_number: int) -> dict[str, Any]:
         """A round's training recipe, without its model, its data and its folder."""
-        sampling = self.online_keys(round_number) | self._online_sampler() if self.online else {}
+        if self.online:
+            defaults = self.online_keys(round_number) | self._online_sampler()
+        else:  # Stated here, since it decides whether a later round loads the first model.
+            defaults = {"kl_reference": "start" if self.reward_mode == CRITIC else "base"}
         seed = (self.seed + 1009 * (round_number - 1)) % 2**32
-        return merged(sampling, self.trainer_settings) | {"seed": seed}
+        return merged(defaults, self.trainer_settings) | {"seed": seed}
 
     def online_keys(self, round_number: int) -> dict[str, Any]:
         """The round's `MeasureSettings` as keys of the online recipe, which has TRL's names for three."""

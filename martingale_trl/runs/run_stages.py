@@ -1,5 +1,6 @@
 """The stages of a run: what each depends on, and the child process that makes it."""
 
+import json
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -49,6 +50,12 @@ class SharedStart:
 
     sweep: RunFolder
     seed: int
+
+
+def stopped_by_kl(training: Path) -> bool:
+    """Whether the trainer ended that stage's round early."""
+    history = json.loads(TrainingFolder(training).trainer_state.read_bytes())["log_history"]
+    return any("stopped_by_kl" in entry for entry in history)
 
 
 class RunStages:
@@ -164,7 +171,7 @@ class RunStages:
                 config.max_logprob_gap,
             )
             facts = self._train_in_child(round_number, rows, self._kept_figures(round_number), check, draft)
-            if plan is not None:
+            if plan is not None and not stopped_by_kl(draft):
                 plan.check_trained(rows=facts["rows"], steps=facts["steps"])
             return facts | arranged
 

@@ -1,6 +1,7 @@
 """`readout: guided` in `martingale run`, with either trainer."""
 
 import json
+from collections import Counter
 
 import pytest
 from peft import LoraConfig, get_peft_model_state_dict
@@ -23,25 +24,29 @@ pytestmark = pytest.mark.slow
 def guided(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guided")
     save_numerate_model(folder / "model")
-    training = {name: value for name, value in settings["training"].items() if name != "answer_credit_tokens"}
+    of_self_report = ("answer_credit_tokens", "scale_rewards")
+    training = {name: value for name, value in settings["training"].items() if name not in of_self_report}
     settings = {name: value for name, value in settings.items() if name != "readout"}
     return settings | {
         "model": str(folder / "model"),
         "questions": {"file": write_questions(folder / "questions.jsonl"), "validation_share": 0.3},
         "rounds": 1,
         "select_by": "last",
-        "rollouts": {"samples_per_question": 2, "max_questions": 16},
+        "rollouts": {"samples_per_question": 1, "max_questions": 8},
         "evaluation": {"max_questions": 10},
         "training": training | {"per_device_train_batch_size": 32},
     }
 
 
-def test_a_round_trains_on_the_own_branch_and_is_judged_on_all(guided, tmp_path, calls, capsys):
+def test_a_round_trains_the_critic_on_its_branches_and_is_judged_on_all(guided, tmp_path, calls, capsys):
     result = run(tmp_path / "run", guided)
     rollouts, tested = (
         read_records(tmp_path / f"run/round-1/{s}/records.jsonl") for s in ("rollouts", "test")
     )
-    assert (len(rollouts), {record.branch for record in rollouts}) == (16 * 2 * 2, {"own"})
+    assert Counter(record.branch for record in rollouts) == {"own": 16, "forced": 32, "pressure": 32}
+    assert result["rounds"][1]["training"]["rows"] == 80
+    trained_on, judged_by = ({r.measurement.get("wordings") for r in each} for each in (rollouts, tested))
+    assert trained_on & judged_by == {None}
     assert {record.branch for record in tested} == {"own", "forced", "hidden", "pressure"}
     assert result["rounds"][1]["training"]["logprob_gap"]["gap"] < 1e-5
     assert result["test"]["after"]["anchoring"] != result["test"]["before"]["anchoring"]
@@ -57,6 +62,7 @@ def online(guided):
     training = {"use_peft": True, "lora_r": 4, "lora_alpha": 8, "lora_dropout": 0.0}
     training |= {"lora_target_modules": "all-linear", "use_cpu": True, "disable_tqdm": True}
     training |= {"learning_rate": 0.01, "per_device_train_batch_size": 4, "save_steps": 1}
+    training["objectives"] = {"consistency": 1, "brier_loss": 10}  # A random model is no teacher.
     small = {"rollouts": {"max_questions": 8, "samples_per_question": 2}, "sampling": {"max_new_tokens": 3}}
     return guided | small | {"online": True, "swap_options": False, "seed": 5, "training": training}
 
@@ -121,6 +127,17 @@ def test_a_second_online_round_resumes_to_the_unbroken_ones_weights(online, tmp_
     assert adapter_gap(tmp_path / "run", tmp_path / "unbroken", 2) < 1e-6
 
 
+def test_the_default_objectives_need_the_guided_readout(guided, tmp_path, calls, capsys):
+    assert "need `readout: guided`" in refusal(capsys, tmp_path / "run", guided, online=True, readout="probe")
+
+
+def test_a_round_whose_kl_runs_away_is_stopped_and_the_result_says_so(guided, tmp_path, calls):
+    fast = {"learning_rate": 1.0, "per_device_train_batch_size": 8}
+    result = run(tmp_path / "run", guided, training=fast, train_only=True)
+    assert result["rounds"][0]["training"]["steps"] < 10
+    assert "its KL ran far past" in result["warnings"][0]
+
+
 def trainers_sampler(online, tmp_path, policy):
     file = write_config(tmp_path / "run.yaml", online | {"policy": policy}, chat_template_kwargs={"a": 1})
     recipe = read_config(file, RunConfig).recipe(1)
@@ -155,7 +172,6 @@ def test_the_vllm_server_backend_gets_the_chat_template_settings_and_the_tokeniz
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("readout=self_report", "need `readout: guided`"),
         ("train_only=true", "takes no curriculum"),
         ("training.num_generations=2", "set `rollouts.samples_per_question`"),
         ("training.objectives={critik: 1}", "no objective 'critik'"),

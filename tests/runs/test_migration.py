@@ -80,10 +80,46 @@ def test_what_the_yaml_leaves_unset_takes_the_default_of_the_folders_release(tmp
     assert read() == (0.95, 2500, 3, rate, False)
 
 
-def test_a_learning_rate_that_a_stage_left_unsaid_is_the_old_one(tmp_path):
+def in_old_folder(folder, **values):
+    folder.mkdir(exist_ok=True)
+    (folder / "manifest.json").write_text('{"format_version": 1, "command": "run"}')
+    values |= {"model": "m", "output_dir": str(folder), "questions": {"file": "q.csv"}, "readout": "guided"}
+    (folder / "run.yaml").write_text(yaml.safe_dump(values))
+    return read_folder_config(str(folder / "run.yaml"), RunConfig, [], "run")
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ({}, {"consistency": 1, "brier_loss": 10}),
+        ({"objectives": {"exact_loss": 2}}, {"exact_loss": 2}),
+        ({"objectives": {"critic": 3}}, {"critic_0_2": 3}),
+    ],
+)
+def test_an_old_online_run_keeps_its_objectives_and_is_not_taken_for_a_new_one(tmp_path, given, kept):
+    assert in_old_folder(tmp_path, online=True, training=given).recipe(1)["objectives"] == kept
+    stage = old_stage(tmp_path / "training", {"training": given, "online": True, "readout_settings": {}})
+    reading = {"swap_options": True, "two_turn": False, "thinking": "auto", "judge_max_new_tokens": 2048}
+    now, rate = {"online": True, "readout_settings": reading}, {"learning_rate": 1.5e-4}
+    assert is_finished(stage, now | {"training": rate | {"objectives": kept}})
+    if given.get("objectives") != kept:
+        with pytest.raises(SettingsChanged, match=r"`training\.objectives"):
+            is_finished(stage, now | {"training": rate | given})
+
+
+def test_an_old_guided_run_keeps_the_published_reward_on_its_own_rows(tmp_path):
+    config = in_old_folder(tmp_path)
+    assert (config.recipe(2)["reward_mode"], config.recipe(2)["kl_reference"]) == ("martingale", "base")
+    reading = config.rollout_settings(2).reading
+    assert (reading.branches, reading.pressure) == (("own",), None)
+
+
+def test_a_learning_rate_and_a_reward_that_a_stage_left_unsaid_are_the_old_ones(tmp_path):
     stage = old_stage(tmp_path / "training", {"training": {}, "rollouts": "a hash"})
     now = {"rollouts": "a hash", "max_length": 4096}
-    assert is_finished(stage, now | {"training": {"learning_rate": 1e-6}})
+    assert is_finished(stage, now | {"training": {"learning_rate": 1e-6, "reward_mode": "martingale"}})
+    with pytest.raises(SettingsChanged, match="reward_mode` was 'martingale' and is now 'critic'"):
+        is_finished(stage, now | {"training": {"learning_rate": 1e-6, "reward_mode": "critic"}})
     with pytest.raises(SettingsChanged, match=r"`training\.learning_rate` was 1e-06 and is now None"):
         is_finished(stage, now | {"training": {}})
 

@@ -341,8 +341,8 @@ def test_one_wandb_run_spans_the_rounds_and_a_failed_push_is_repeated(
         == (folder / result["weights"] / "adapter_model.safetensors").read_bytes()
     )
     assert f"{result['test']['after']['slope']:+.3f}" in files["README.md"].decode()
-    card, default = files["README.md"].decode().replace("\\", ""), MartingaleConfig.reward_mode
-    assert ("| chosen_round | 2 |" in card, f"| reward_mode | {default} |" in card) == (True, True)
+    card = files["README.md"].decode().replace("\\", "")
+    assert ("| chosen_round | 2 |" in card, "| reward_mode | martingale |" in card) == (True, True)
     assert not any("rollouts" in name for name in files)
     [offline] = folder.glob("tracking/wandb/offline-run-*")
     logged = {name: [row[name] for row in history(offline) if name in row] for name in LOGGED}

@@ -19,6 +19,7 @@ _SAMPLING = {"readout": "self_report", "sampling": {"max_new_tokens": 2500}, "ev
 _BRANCHES = ["own", "forced", "hidden"]
 _READING = {"swap_options": True, "two_turn": False, "thinking": "auto"}
 _MAX_LENGTH = 4096
+_OBJECTIVES = {"consistency": 1.0, "brier_loss": 10.0}
 
 
 def read_folder_config(path: str, schema: type[T], overrides: Sequence[str], command: str) -> T:
@@ -37,19 +38,22 @@ def with_folder_defaults(values: Mapping[str, Any], command: str) -> dict[str, A
         defaults["branches"] = _BRANCHES
     if command == "distill":
         defaults["merge"] = False
-    else:
-        defaults["training"] = _training_defaults(values)
+    elif isinstance(values.get("training", {}), Mapping):
+        values = {**values, "training": {"save_rounded_weights": True} | _old_training(values)}
     return merged(defaults, values)
 
 
-def _training_defaults(run: Mapping[str, Any]) -> dict[str, Any]:
-    """For a run's settings, or its training stage's inputs: both have `online` and `policy`."""
+def _old_training(run: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a run's settings, or its training stage's inputs: both have `training`, `online` and `policy`."""
+    given = dict(run.get("training", {}))
     if not run.get("online"):
-        return {"learning_rate": 1e-6}
+        return {"learning_rate": 1e-6, "reward_mode": "martingale"} | given
     defaults: dict[str, Any] = {"learning_rate": 1.5e-4}
     if isinstance(policy := run.get("policy"), Mapping) and policy.get("backend") == "vllm":
         defaults["use_vllm"] = False  # The online trainer sampled by itself.
-    return defaults
+    if isinstance(weights := given.get("objectives") or _OBJECTIVES, Mapping):  # They replace the default.
+        given["objectives"] = {"critic_0_2" if name == "critic" else name: w for name, w in weights.items()}
+    return defaults | given
 
 
 def upgraded_inputs(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +64,7 @@ def upgraded_inputs(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[s
     """
     inputs = _with_new_hashes(stored, now)
     if "training" in inputs and ("rollouts" in inputs or "online" in inputs):  # Not `distill`'s.
-        inputs["training"] = _training_defaults(inputs) | inputs["training"]
+        inputs["training"] = _old_training(inputs)
     if "online" in inputs:
         inputs["readout_settings"] = _READING | {"judge_max_new_tokens": 2048} | inputs["readout_settings"]
         inputs.pop("use_vllm", None)  # `vllm_mode` says as much.
