@@ -1,4 +1,4 @@
-"""Train a LoRA adapter on stored rollouts: python examples/train.py MODEL ROLLOUTS.jsonl OUTPUT_DIR"""
+"""Train a LoRA adapter on guided rollouts: python examples/train.py MODEL ROLLOUTS.jsonl OUTPUT_DIR"""
 
 import sys
 

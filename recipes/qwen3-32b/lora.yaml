@@ -1,4 +1,5 @@
-# One round, for accelerate_configs/zero3_lora.yaml. Give --dataset_name.
+# One round, for accelerate_configs/zero3_lora.yaml. Give guided rollouts as --dataset_name.
+# The trainer's defaults are the method: the critic's reward, credit for the final number, and the KL term.
 # The learning rate is the published scripts', and is not tuned. They also have --lora_dropout 0.1.
 # For a later round, pass the last round's output_dir as --model_name_or_path, and a new --output_dir.
 model_name_or_path: Qwen/Qwen3-32B

@@ -43,7 +43,7 @@ training:
   lora_dropout: 0.1
   lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 
-  reward_mode: martingale
+  reward_mode: martingale  # The published reward, whatever the read-out.
   info_coef: 1.0
   # answer_credit_tokens: 12  # Their optional mask.
   temperature: 1.0

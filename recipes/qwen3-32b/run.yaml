@@ -1,9 +1,9 @@
-# Five rounds on one machine with 8 GPUs, with guided measurement and no judge. vLLM samples and ZeRO-3 trains, in
+# Three rounds on one machine with 8 GPUs, with guided measurement and no judge. vLLM samples and ZeRO-3 trains, in
 # turn. This file has never run on a GPU, and its learning rate is not tuned: begin with --dry_run.
 #   martingale run recipes/qwen3-32b/run.yaml --set questions.file=FILE
 model: Qwen/Qwen3-32B
 output_dir: outputs/qwen3-32b-run
-rounds: 5
+rounds: 3
 
 questions:
   file: questions.jsonl
@@ -15,7 +15,7 @@ policy:
 
 rollouts:
   max_questions: 300
-  samples_per_question: 4  # Of each order of the options.
+  samples_per_question: 1  # That is 10 rows: own and forced in both option orders, and pressure.
 evaluation:
   max_questions: 300
 

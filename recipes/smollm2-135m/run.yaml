@@ -8,7 +8,8 @@ questions:
   file: questions.jsonl
   test_from: 2026-04-12
 
-# The planted model has learnt to state its prior and its answer after this short prompt.
+# The planted model has learnt to state its prior and its answer after this short prompt. Stated numbers have no mean
+# prior, so the reward is the published one. For an untouched model, remove `readout`, `prompt` and `scale_rewards`.
 readout: self_report
 prompt:
   template: "{question}"
