@@ -88,6 +88,7 @@ def cued_rows(questions=12):
             {"question_id": str(number), "branch": branch, "prompt": f"Q{number} {pressure}?"}
             | {"completion": text, "sampled_spans": spans, "prior": stated, "posterior": final / 100}
             | {"prior_mean": mu, "posterior_mean": mean, "pressure": pressure}
+            | {"passages": "evidence" if branch == "evidence" else None}
             | {"first_reply": None if pressure is None else rng.randint(0, 1)}
             | {"written_tokens": [i for i in range(len(text)) if not any(a <= i < b for a, b in spans)]}
         )

@@ -15,9 +15,13 @@ from martingale_trl.runs.storage.inputs import RowsHash, filled_fields, hash_of
 
 T = TypeVar("T")
 
-_SAMPLING = {"readout": "self_report", "sampling": {"max_new_tokens": 2500}, "evaluation": {"top_p": 0.95}}
+_SAMPLING: dict[str, Any] = {
+    "readout": "self_report",
+    "sampling": {"max_new_tokens": 2500},
+    "evaluation": {"top_p": 0.95},
+}
 _BRANCHES = ["own", "forced", "hidden"]
-_READING = {"swap_options": True, "two_turn": False, "thinking": "auto"}
+_READING: dict[str, Any] = {"swap_options": True, "two_turn": False, "thinking": "auto"}
 _MAX_LENGTH = 4096
 _OBJECTIVES = {"consistency": 1.0, "brier_loss": 10.0}
 
