@@ -67,7 +67,8 @@ def critic_advantages(records: Sequence[Record], settings: RewardSettings) -> Te
         f"{unfitted} rows get no advantage: their kind (guided turn or chat, option order, with or without "
         f"evidence) has under {_FEWEST_ROWS} rows to fit. Sample more questions."
     )
-    metrics = {EXPECTED_KL: float(np.mean(tilts**2) / 2)}
+    # On stored samples the loss rests at a log-ratio near t for a small t, and near log t for a large one.
+    metrics = {EXPECTED_KL: float(np.mean(np.log1p(np.abs(tilts)) ** 2) / 2)}
     return Advantages(rewards, tilts / divisor, metrics, [warning] if unfitted else [])
 
 

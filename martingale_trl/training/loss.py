@@ -70,6 +70,8 @@ def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict
         # The critic's scale needs the sum. In a mean, long reasoning would weaken the answer's KL.
         loss_B = loss_B + settings.beta * (kl_B if settings.credits_answer else metrics["kl"])
         if settings.credits_answer:  # x² / 2, since one token can dominate a step's k3.
-            metrics["answer_kl"] = over_credited(inputs.ref_logps_BT - inputs.logps_BT) ** 2 / 2
+            x_BT, others_BT = inputs.ref_logps_BT - inputs.logps_BT, inputs.scored_BT & ~inputs.loss_mask_BT
+            metrics["answer_kl"] = over_credited(x_BT) ** 2 / 2
+            metrics["reasoning_kl"] = (x_BT**2 / 2 * others_BT).sum(-1) / others_BT.sum(-1).clamp(min=1)
 
     return loss_B, {name: values_B.detach() for name, values_B in metrics.items()}

@@ -28,7 +28,7 @@ from martingale_trl.training.config import (
     round_settings,
 )
 from martingale_trl.training.dataset import PreparedDataset, Rollouts, as_records, prepare_dataset
-from martingale_trl.training.kl_stop import KlStop
+from martingale_trl.training.kl_stop import WATCHED, KlStop
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import RunningMeans
 from martingale_trl.training.loss import LossInputs, row_losses
@@ -124,8 +124,8 @@ class MartingaleTrainer(PolicyTrainer):
         means = self._train_means if model.training else self._eval_means
         loss = self._step_share(loss_B, metrics, batch, means)
         if model.training and "answer_kl" in metrics:
-            kl = torch.maximum(metrics["answer_kl"], metrics["kl"]).sum() * (1 if batch.weight else 0)
-            self._kl_stop.add(self.accelerator.reduce(kl, "sum").item())
+            sums = torch.stack([metrics[name].sum() for name in WATCHED]) * (1 if batch.weight else 0)
+            self._kl_stop.add(self.accelerator.reduce(sums, "sum").tolist())
         return (loss, None) if return_outputs else loss
 
     def _loss_inputs(self, model: nn.Module, batch: MicroBatch) -> LossInputs:
@@ -184,7 +184,7 @@ class MartingaleTrainer(PolicyTrainer):
             disable_dropout_in_model(self.model)
         expected = self._schedule(0).data.advantages.metrics.get(EXPECTED_KL)
         self._kl_stop.begin(expected, args.max_kl_ratio, self._global_batch, checkpoint)
-        self._is_finished |= self._kl_stop.is_past_limit
+        self._is_finished |= bool(self._kl_stop.excess)
         if checkpoint is None:
             return 0
         self._reference.load(checkpoint)
@@ -196,7 +196,7 @@ class MartingaleTrainer(PolicyTrainer):
         self._kl_stop.save(checkpoint)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "train_loss" in logs and self._kl_stop.is_past_limit:
+        if "train_loss" in logs and self._kl_stop.excess:
             logs["stopped_by_kl"] = 1
         super().log(logs, start_time)
 
@@ -226,7 +226,7 @@ class MartingaleTrainer(PolicyTrainer):
         if loss.reweights:
             names.append("start_kl")
         if loss.credits_answer and loss.beta:
-            names.append("answer_kl")
+            names += WATCHED
         return [*names, "ratio", "clip_ratio"] if loss.clip_epsilon else names
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:

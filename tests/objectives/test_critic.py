@@ -42,7 +42,16 @@ def test_a_copier_gains_nothing_by_copying_more_where_the_published_reward_pays_
     assert np.all(np.diff([mean_reward(copying, PUBLISHED) for copying in (0.4, 0.7, 1)]) > 0)
     records, (_, numbers) = Policy.biased(0.4, 0, verbatim=True).rollouts(0)
     copied = np.isclose([r.beliefs[0] for r in records], TENTHS[numbers])
-    assert compute_advantages(records, SETTINGS).values[copied].mean() < -0.5
+    advantages = compute_advantages(records, SETTINGS).values
+    assert advantages[copied].mean() < 0 < advantages[~copied].mean()
+
+
+@pytest.mark.parametrize(("copying", "verbatim"), [(0.2, False), (0.7, False), (0.4, True), (0.95, True)])
+def test_the_expected_kl_is_near_that_of_the_losss_minimum(copying, verbatim):
+    start = Policy.biased(copying, 0.1, verbatim=verbatim)
+    records, cells = start.rollouts(0)
+    found = np.mean(np.log(start.after_round(0).chances[cells] / start.chances[cells]) ** 2) / 2
+    assert 0.5 < found / compute_advantages(records, SETTINGS).metrics["critic/expected_kl"] < 2
 
 
 @pytest.mark.parametrize("changes", [{}, {"scale_rewards": "std", "info_coef": 1.0, "reward_scale": 3.0}])
