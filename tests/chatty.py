@@ -14,6 +14,18 @@ def chatty_tokenizer(more=(), template=CHAT_TEMPLATE):
     return tokenizer
 
 
+def save_chatty_model(folder):
+    tokenizer = chatty_tokenizer()
+    chatty_model(tokenizer, {"<|end|>": 4}).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def with_any_teacher(code):
+    """A random model knows nothing, so the check of the teacher would rightly stop a documented program."""
+    return code.replace("max_steps=", "teacher_min_auc=0, max_steps=")
+
+
 def chatty_model(tokenizer, favoured=None, **settings):
     """One direction of every hidden state is large, and gives each token its bonus."""
     model = tiny_model(vocab_size=len(tokenizer), **settings).eval()

@@ -7,9 +7,9 @@ import pytest
 from safetensors.torch import load_file
 
 from martingale_trl.data.record_files import records_from_rows, write_records
+from tests.chatty import save_chatty_model, with_any_teacher
 from tests.tiny import save_tiny_model
 from tests.training.forecaster import logged, save_forecaster
-from tests.training.guided_model import save_numerate_model
 from tests.training.helpers import make_rows
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -36,10 +36,14 @@ def test_the_notebook_measures_trains_and_compares(tmp_path, monkeypatch):
     settings, *rest = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     monkeypatch.chdir(tmp_path)
     exec(settings, names := {})
-    names |= {"MODEL": save_numerate_model(tmp_path / "model"), "REASONING_TOKENS": 2, "STEPS": 2}
-    names["SETTINGS"] |= {"max_questions": 12, "max_new_tokens": 2}
+    names |= {"MODEL": save_chatty_model(tmp_path / "model"), "REASONING_TOKENS": 2, "STEPS": 2}
+    names["SETTINGS"] |= {
+        "max_questions": 10,
+        "max_new_tokens": 2,
+        "branches": ["forced", "pressure", "evidence"],
+    }
     for cell in rest:
-        exec(cell, names)
+        exec(with_any_teacher(cell), names)
     assert names["after"].score.anchoring != names["before"].score.anchoring
     assert "Anchoring" in (tmp_path / "report.html").read_text()
 

@@ -7,23 +7,21 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from martingale_trl.cli.main import main
-from tests.training.guided_model import save_numerate_model
+from tests.chatty import save_chatty_model, with_any_teacher
 
 DOCS = Path(__file__).parents[1] / "docs"
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def test_a_csv_becomes_an_adapter_a_report_and_a_latex_table(tmp_path, monkeypatch, capsys):
     guide = "".join(
         (DOCS / f"{page}.md").read_text("utf-8") for page in ("measuring", "training", "checking")
     )
-    guide = guide.replace(SMALL, save_numerate_model(tmp_path / "model")).replace(
-        "max_steps=64", "max_steps=2"
-    )
+    guide = guide.replace(SMALL, save_chatty_model(tmp_path / "model")).replace("max_steps=64", "max_steps=2")
+    guide = re.sub(r"(max_new_tokens[ =]|max_completion_length=)16", r"\g<1>2", with_any_teacher(guide))
     (_, table), *snippets = re.findall(r"```(csv|bash|python)\n(.*?)```", guide, re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("martingale_trl.elicitation.readouts.guided.BRIEF_TOKENS", 2)
-    more = (f"Q{n}?,{('yes', 'no')[n % 2]},{('places', 'weather')[n % 3 == 0]}\n" for n in range(33))
+    more = (f"Q{n}?,{('yes', 'no')[n % 2]},{('places', 'weather')[n % 3 == 0]},,\n" for n in range(33))
     Path("questions.csv").write_text(table + "".join(more))
     Path("texts.txt").write_text("".join(f"Day {n} was wet and cold.\n" for n in range(10)))
     variables = {}

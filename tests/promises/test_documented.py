@@ -192,7 +192,8 @@ def follow(tmp_path, monkeypatch, capsys, undrawn):
     monkeypatch.setattr("martingale_trl.elicitation.thinking.REASONING_TOKENS", 2)
     smaller = {
         r"HuggingFaceTB/SmolLM2-\d+M-Instruct": model,
-        "max_steps=64": "max_steps=2",
+        # The default objective needs a model that knows something. This is the changelog's upgrade step.
+        "max_steps=64": 'max_steps=2, objectives={"consistency": 1, "brier_loss": 10}',
         r"(max_new_tokens |max_completion_length=)16": r"\g<1>2",
         r"\*\*readout\)": "max_questions=12, **readout)",
     }
