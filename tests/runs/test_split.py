@@ -30,7 +30,7 @@ def test_a_question_keeps_its_side_whatever_its_id_and_its_neighbours(tmp_path):
 def test_by_time_nothing_that_was_open_at_the_date_is_trained_on(tmp_path):
     file = write_questions(tmp_path / "q.jsonl", 120)
     add_row(file, id="copy", question=" q110? ", forecast_date="2026-01-01", resolution_date="2026-01-02")
-    add_row(file, id="undated", question="When?")
+    add_row(file, id="undated", question="Soon?")
     add_row(file, id="leak", question="Known?", forecast_date="2026-05-01", resolution_date="2026-01-02")
     split = split_questions(QuestionSettings(file, test_from="2026-04-01"))
     assert texts(split)["test"] == {f"Q{day}?" for day in range(90, 120)}
