@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from martingale_trl.training import plan
+from martingale_trl.training import memory
 from tests.distributed.scenarios import (
     ONLINE_SCENARIOS,
     RANKS,
@@ -171,9 +171,9 @@ def test_the_memory_plan_is_within_a_fifth_of_each_ranks_tensors(launched, model
     kind, output = launched
     if kind == "fsdp2":
         pytest.skip("TensorMemory does not see a storage shrink, which is how FSDP2 frees gathered weights")
-    monkeypatch.setattr(plan, "_REDUCE_BUCKET", 5000)
-    shape = plan.ModelShape.of(AutoConfig.from_pretrained(models / "wide"), None)
-    parts = plan.memory_by_part(plan.Setup(shape, kind, RANKS, 2, 40, False, vocab_chunk_size=100))
+    monkeypatch.setattr(memory, "_REDUCE_BUCKET", 5000)
+    shape = memory.ModelShape.of(AutoConfig.from_pretrained(models / "wide"), None)
+    parts = memory.memory_by_part(memory.Setup(shape, kind, RANKS, 2, 40, False, vocab_chunk_size=100))
     for report in reports(output, "full:memory"):
         print("memory", parts, sum(parts.values()) / report["peak_bytes"])
         assert sum(parts.values()) == pytest.approx(report["peak_bytes"], rel=0.2)

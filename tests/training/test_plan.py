@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from benchmarks.tensor_memory import TensorMemory
 from martingale_trl.cli.main import main
-from martingale_trl.training.plan import ModelShape, Setup, memory_by_part
+from martingale_trl.training.memory import ModelShape, Setup, memory_by_part
 from tests.tiny import save_tiny_model
 from tests.training.helpers import lora, make_rows, make_trainer
 

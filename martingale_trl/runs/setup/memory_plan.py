@@ -13,7 +13,8 @@ from martingale_trl.runs.jobs.launch import Launch
 from martingale_trl.runs.run_config import DEFAULT_MAX_LENGTH, RunConfig
 from martingale_trl.runs.setup.preflight import starting_weights
 from martingale_trl.runs.storage.migration import read_folder_config
-from martingale_trl.training.plan import Plan, Sampler, is_online_recipe, plan_memory
+from martingale_trl.training.memory import Sampler
+from martingale_trl.training.plan import Plan, is_online_recipe, plan_memory
 
 logger = logging.getLogger(__name__)
 
