@@ -44,10 +44,13 @@ class BackendConfig:
         default_factory=dict, metadata={"help": "further arguments of the backend's class"}
     )
 
+    @property
+    def name(self) -> str:
+        return self.backend or ("openai" if self.base_url else "transformers")
+
     def build(self) -> Backend:
         """Checks the settings, but loads no weights and sends no request."""
-        name = self.backend or ("openai" if self.base_url else "transformers")
-        if name not in backend_names():
+        if (name := self.name) not in backend_names():
             raise MartingaleError(f"backend is {name!r}: choose from {', '.join(backend_names())}")
         backend_class = import_module(f"{__package__}.{name}_backend").BACKEND
         named = [f.name for f in fields(self) if f.name not in ("backend", "backend_options")]

@@ -7,7 +7,7 @@ import logging
 import os
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -122,6 +122,10 @@ class VLLMBackend(TokenizingBackend):
         """So that a turn's slots are read before later turns push it out of the cache."""
         return self._engine.cached_turns
 
+    def awake(self) -> AbstractContextManager[None]:
+        """Under `enable_sleep_mode` it holds GPU memory only within this, and a trainer has it between."""
+        return self._engine.awake()
+
     def check(self) -> None:
         self._engine.check_args()
 
@@ -215,7 +219,7 @@ class VLLMEngine:
                 f"{adapter} has rank {rank}, and vLLM has started without room for it. "
                 "Name every adapter before the first call, or set max_lora_rank in engine_args."
             )
-        self._engine_args["max_lora_rank"] = next((allowed for allowed in _RANKS if allowed >= rank), rank)
+        self._engine_args["max_lora_rank"] = allowed_rank(rank)
 
     def check_args(self) -> None:
         """By name, with no GPU and no weights."""
@@ -246,6 +250,21 @@ class VLLMEngine:
                     f"vLLM did not start {self._stored.source}: {error}. See its log above, and change "
                     "engine_args."
                 ) from error
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        import torch
+
+        sleeps = self._engine_args.get("enable_sleep_mode")
+        torch.cuda.empty_cache()  # vLLM cannot use what the trainer has freed but still holds.
+        was_started, llm = "llm" in vars(self), self.llm  # Ranks start their engines together, busy or not.
+        if sleeps and was_started:
+            llm.wake_up()
+        try:
+            yield
+        finally:
+            if sleeps:
+                llm.sleep(level=1)  # The weights wait in host memory. Level 2 would discard them.
 
     @property
     def context(self) -> int:
@@ -342,6 +361,10 @@ class VLLMEngine:
         job = list(range(100, 108)), {"temperature": 0, "max_tokens": 1, "logprobs": NEXT_TOKEN_COUNT}
         [(_, output, _)] = self._run({0: job}, lora)
         return list(_first_logprobs(output).values())
+
+
+def allowed_rank(rank: int) -> int:
+    return next((allowed for allowed in _RANKS if allowed >= rank), rank)
 
 
 def id_groups(chat: ChatTokenizer, request: Request) -> list[list[int]] | list[None]:

@@ -85,7 +85,9 @@ def plan_table(plan: "Plan") -> str:
         )
     lines.append("It fits." if plan.fits else "It does not fit.")
     if sampler and not sampler.sequences:
-        lines.append("The sampler needs more GPUs (vLLM's tensor_parallel_size), or quantized weights.")
+        lines.append(
+            "The sampler needs more GPUs (tensor_parallel_size), more of each, or quantized weights."
+        )
     if plan.changes:
         lines.append("Each change below adds to those above it:")
         lines += [f"  {c.change} ({c.total_gib:.1f} GiB{', fits' if c.fits else ''})" for c in plan.changes]

@@ -97,7 +97,7 @@ class PolicySettings(BackendConfig):
     def serving(self, model: str, adapter: str | None, chat_template_kwargs: dict[str, Any]) -> BackendConfig:
         options = self.backend_options
         if self.backend == "vllm_server":  # It needs the tokenizer, which the served name may not lead to.
-            options = {"tokenizer": model} | options
+            options = {"source": model} | options
         return replace(
             _part_of(self, BackendConfig),
             model=self.served_model_name or model,
@@ -439,6 +439,7 @@ class RunConfig(ModelRunConfig):
         if self.vllm_mode is None:
             return {}
         keys: dict[str, Any] = {"use_vllm": True, "vllm_mode": self.vllm_mode}
+        keys["max_logprob_gap"] = self.max_logprob_gap
         sampler: dict[str, Any] = {"batch_size": policy.batch_size}
         if policy.base_url:
             keys["vllm_server_base_url"] = policy.base_url

@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers.integrations import deepspeed as _hf_deepspeed
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 from trl import SFTConfig, SFTTrainer
+from trl.import_utils import is_vllm_available
 from trl.kernels import ChunkedLogProbFunction
 from trl.models.utils import prepare_deepspeed
 from trl.trainer.utils import create_model_from_path
@@ -18,6 +20,7 @@ from trl.trainer.utils import create_model_from_path
 __all__ = [
     "ChunkedLogProbFunction",
     "create_model_from_path",
+    "is_vllm_available",
     "prepare_deepspeed",
     "set_hf_deepspeed_config",
     "unset_hf_deepspeed_config",
@@ -69,3 +72,8 @@ def zero3_hooks(engine: Any) -> list[RemovableHandle]:
     """They fetch and free weights, with calls that all ranks must make in step."""
     offload = engine.optimizer.parameter_offload
     return [offload.fwd_pre_hook, *offload.forward_hooks, *offload.backward_hooks]
+
+
+def hf_deepspeed_config() -> Any:
+    """The object by which transformers knows to shard a model as it is built. Only while one is set."""
+    return _hf_deepspeed._hf_deepspeed_config_weak_ref()  # type: ignore[misc]

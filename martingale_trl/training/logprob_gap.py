@@ -6,8 +6,9 @@ mistake. Noise widens every gap alike, and only a wrong model makes a rival's ga
 the policy's.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from martingale_trl.training.tokenization import TokenizedRecord, sampled_mask
 
 ROWS = 24
 _TOKENS_PER_ROW = 512
-_FP32_NOISE = 1e-4
+FP32_NOISE = 1e-4
 _NARROWER = 0.5
 _STDERRS = 4
 
@@ -36,6 +37,17 @@ class LogprobGap:
     tokens: int
     served_instead: str | None
     """The rival that fits the sampler's log-probs clearly better than the policy does."""
+
+    def fault(self, limit: float | None) -> str | None:
+        if self.served_instead is not None:
+            return (
+                f"The rollouts came from {self.served_instead}, not from the policy: the log-prob gap is "
+                f"{self.rival_gaps[self.served_instead]:.2g} a token to that one, and {self.gap:.2g} to the "
+                "policy."
+            )
+        if limit is not None and self.gap > limit:
+            return f"The rollouts did not come from the policy: the log-prob gap is {self.gap:.2g} a token."
+        return None
 
 
 def rows_with_logprobs(records: Sequence[Record], max_length: int | None) -> list[TokenizedRecord]:
@@ -63,11 +75,13 @@ def measure_gap(
     rows: Sequence[TokenizedRecord],
     earlier_adapters: Mapping[str, str] | None,
     rows_per_pass: int,
+    lagging: Mapping[str, Tensor] | None = None,
 ) -> LogprobGap:
     """Every rank must call it with the same rows. No weight and no random state changes.
 
     `wrapped` is `model` as the ranks share it. `earlier_adapters` has folders by a name for each, and is
-    None where the policy is still the base model.
+    None where the policy is still the base model. `lagging` are the adapter's weights when it sampled, if
+    they have changed since.
     """
     rivals: dict[str, AbstractContextManager[None]] = {}
     if earlier_adapters is not None and isinstance(model, PeftModel):
@@ -85,7 +99,12 @@ def measure_gap(
         sampled = [np.array(row.record.logprobs)[np.flatnonzero(row.scored)] for row in rows]
         return np.array([np.abs(ours - theirs).sum() for ours, theirs in zip(scored, sampled, strict=True)])
 
-    own, others = gaps(nullcontext()), {name: gaps(rival) for name, rival in rivals.items()}
+    factors = {
+        model.get_submodule(key.removesuffix(".weight")): weight
+        for key, weight in (lagging or {}).items()
+        if re.search(r"\.lora_[AB]\.[^.]+\.weight\Z", key)
+    }
+    own, others = gaps(_answering_with(factors)), {name: gaps(rival) for name, rival in rivals.items()}
     return judge_gaps(own, others, sum(int(row.scored.sum()) for row in rows))
 
 
@@ -93,7 +112,7 @@ def judge_gaps(own: Floats, rivals: Mapping[str, Floats], tokens: int) -> Logpro
     """From each row's summed gap under the policy, and under each rival."""
     means = {name: float(gaps.sum() / tokens) for name, gaps in rivals.items()}
     gap, nearest = float(own.sum() / tokens), min(means, key=means.__getitem__, default=None)
-    if nearest is None or len(own) < 2 or gap < _FP32_NOISE or means[nearest] > _NARROWER * gap:
+    if nearest is None or len(own) < 2 or gap < FP32_NOISE or means[nearest] > _NARROWER * gap:
         return LogprobGap(gap, means, tokens, None)
     # As shares, since a few rows hold most of the gap.
     lead = (own - rivals[nearest]) / np.maximum(own + rivals[nearest], 1e-12)

@@ -8,8 +8,11 @@ from peft.tuners.lora import LoraLayer
 from torch import device, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from martingale_trl.backends.vllm_backend import largest_split
+from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import Strategy
 from martingale_trl.training.models import refuse_unmatched_targets
+from martingale_trl.training.online_config import OnlineMartingaleConfig, longest_rollout, sampler_backend
 
 GIB = 2**30
 # An allowance for the CUDA context, NCCL and the allocator's gaps, none of which are tensors.
@@ -19,6 +22,7 @@ _REDUCE_BUCKET = 5e8
 _MAX_LIVE_PARAMETERS = 1e9
 _SUB_GROUP = 1e9
 _HEAD_TILE_TOKENS = 4096
+_NODE_GPUS = 8  # Tensor parallelism is slow between machines.
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class ModelShape:
     query: int
     key: int
     head_size: int
+    heads: int
     layers: int
     has_qk_norm: bool
     head: int
@@ -39,6 +44,7 @@ class ModelShape:
     """The input widths of one layer's adapted projections, summed. 0 for full fine-tuning."""
     adapter_ranks: int
     adapter_dropout: bool
+    is_stored_quantized: bool
 
     @classmethod
     def of(cls, config: PreTrainedConfig, adapter: PeftConfig | None, **model_kwargs: bool) -> "ModelShape":
@@ -60,6 +66,7 @@ class ModelShape:
             query=heads * head_size,
             key=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
             head_size=head_size,
+            heads=heads,
             layers=layers,
             has_qk_norm=any(name.endswith("q_norm") for name, _ in model.named_modules()),
             head=head.weight.numel(),
@@ -70,6 +77,7 @@ class ModelShape:
             adapted_inputs=sum(module.in_features for module in adapted) // layers,
             adapter_ranks=sum(module.r["default"] for module in adapted) // layers,
             adapter_dropout=bool(getattr(adapter, "lora_dropout", 0)),
+            is_stored_quantized=bool(getattr(config, "quantization_config", None)),
         )
 
 
@@ -92,12 +100,13 @@ class Setup:
     sampler_cache: float = 0
     """Bytes of keys and values, while the model in training samples."""
     sampler_share: float = 0
-    """Bytes that a colocated vLLM keeps."""
+    """Bytes that a colocated vLLM takes."""
+    sampler_sleeps: bool = False
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """One that has its GPUs to itself, and keeps bf16 weights and a bf16 cache."""
+    """One that keeps bf16 weights and a bf16 cache."""
 
     gpus: int
     max_length: int
@@ -113,6 +122,28 @@ class SamplerPlan:
     cache_gib_per_sequence: float
     sequences: int
     """Of the longest kind, that fit at once."""
+
+
+def colocated_sampler(model: ModelShape, args: OnlineMartingaleConfig, ranks: int) -> Sampler:
+    options = sampler_backend(args).get("backend_options", {})
+    engine = options.get("engine_args") or {}
+    size = args.vllm_tensor_parallel_size or engine.get("tensor_parallel_size")
+    if engine.get("tensor_parallel_size", size) != size:
+        raise MartingaleError("vllm_tensor_parallel_size differs from that in engine_args. Give only one.")
+    size = size or largest_split(math.gcd(model.heads, ranks), _NODE_GPUS)
+    if model.heads % size or (ranks > 1 and ranks % size):
+        raise MartingaleError(
+            f"vLLM's tensor_parallel_size is {size}, which must divide both the {ranks} rank(s) and the "
+            f"model's {model.heads} attention heads. Leave it unset."
+        )
+    share = engine.get("gpu_memory_utilization") or options.get("gpu_memory_utilization")
+    is_quantized = model.is_stored_quantized or engine.get("quantization")
+    return Sampler(
+        gpus=size,
+        max_length=max(engine.get("max_model_len") or 0, 0) or longest_rollout(args),
+        share=share or args.vllm_gpu_memory_utilization,
+        quantized_bits=4 if is_quantized else None,  # The fewest, so that no model that fits is refused.
+    )
 
 
 def plan_sampler(model: ModelShape, sampler: Sampler, gpu_gib: float) -> SamplerPlan:
@@ -174,7 +205,8 @@ def memory_by_part(setup: Setup) -> dict[str, float]:
         "communication": _communication(setup, trained, weight),
     }
     if setup.sampler_share:
-        parts["sampler"] = setup.sampler_share
+        freed = kept + parts["working"] if setup.sampler_sleeps else 0
+        parts["sampler"] = max(0, setup.sampler_share - freed)
     if setup.samples_in_place:
         # Every rank gathers the whole model to sample, while it holds no activations.
         gathered = (frozen + model.trained * trained) * (zero3 or fsdp)

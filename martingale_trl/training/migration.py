@@ -36,6 +36,7 @@ ONLINE_DEFAULTS = {
     "max_completion_length": BRIEF,
     "save_rounded_weights": True,
     "renamed_objectives": {"critic": "critic_0_2"},
+    "sample_ahead": False,
 }
 _REWARD_SETTINGS = (
     "reward_mode", "info_eps", "info_coef", "brier_source", "combined_weight", "scale_rewards",

@@ -216,7 +216,7 @@ def training_paused(trainer: Trainer) -> Iterator[None]:
     # One rank must not touch the others' GPUs; one process may spread its model over them all.
     gpus = [args.device] if args.world_size > 1 else range(torch.accelerator.device_count())
     on_cpu = args.device.type == "cpu"
-    with ExitStack() as stack, evaluating(trainer.model), sharding.loading_whole_models(trainer):
+    with ExitStack() as stack, evaluating(trainer.model), sharding.loading_whole_models():
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(

@@ -39,15 +39,17 @@ from martingale_trl.training.logs import LOGGED, score_logs
 from martingale_trl.training.online_config import (
     DEFAULT_OBJECTIVES,
     OnlineMartingaleConfig,
+    has_vllm_server,
     measure_settings,
     needs_teacher,
     objective_weights,
     sampled_branches,
-    sampler_backend,
 )
 from martingale_trl.training.online_loss import PolicyOutputs, question_losses
 from martingale_trl.training.online_rows import QuestionBatch, RolloutBuffer
 from martingale_trl.training.reference import ReferenceLogprobs
+from martingale_trl.training.sampler_checks import GapCheck, checked_sampler
+from martingale_trl.training.sampling_ahead import Batch, SamplingAhead, Weights
 from martingale_trl.training.tokenization import RecordTokenizer
 from martingale_trl.training.trainer import PolicyTrainer
 
@@ -109,17 +111,19 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         self._given_questions = read_questions(train_dataset)
         self._held_out = _by_name(eval_dataset)
         self._check_objectives()
+        self._check_sampling_ahead()
+        sampler, ranks_per_engine = checked_sampler(model, adapter, tokenizer, args)
 
         super().__init__(
             model, args, tokenizer, adapter, peft_config, quantization_config, train_dataset, eval_dataset,
             callbacks=callbacks, optimizers=optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )  # fmt: skip
         disable_dropout_in_model(self.model)  # Or the policy would be unlike the sampler.
-        self._chat = ChatTokenizer(tokenizer, args.chat_template_kwargs)  # type: ignore[arg-type]
-        numbers = self._chat.tokens_matching(DIGITS)
+        chat = ChatTokenizer(tokenizer, args.chat_template_kwargs)  # type: ignore[arg-type]
+        numbers = chat.tokens_matching(DIGITS)
         self._values_K = torch.tensor([float(f"0.{digits}") for digits in numbers.values()])
         self._scorer = TokenScorer(self.model, args, list(numbers))
-        self._rollout = LiveRollout(self, sampler_backend(args, tokenizer), cast(dict | None, args.judge))
+        self._rollout = LiveRollout(self, sampler, cast(dict | None, args.judge), ranks_per_engine)
         for questions in (self._given_questions, *self._held_out.values()):
             self._rollout.check(questions, self._measuring)
         self._built_from["questions"] = fingerprint(repr([astuple(each) for each in self._given_questions]))
@@ -171,6 +175,13 @@ class OnlineMartingaleTrainer(PolicyTrainer):
             total = len(self._questions)
             logger.warning(f"{lacking} of {total} questions have no outcome, so {needy[0]} skips them.")
 
+    def _check_sampling_ahead(self) -> None:
+        if self.args.sample_ahead and not has_vllm_server(self.args):
+            raise MartingaleError(
+                "this training samples ahead, which needs a vLLM server. Set use_vllm and "
+                "vllm_mode='server', or begin a new training without sample_ahead."
+            )
+
     # The schedule: an epoch is cut into generation batches, and each of those into steps.
 
     @property
@@ -205,12 +216,14 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         if self._sampled != (epoch, generation):
             self._find_old_token_limit()
             self._ask_teacher()
+            if self._sampled is None:
+                self._rollout.clock.reset()
             self._prepare_steps(model, *self._generation_batch(epoch, generation))
             self._sampled = (epoch, generation)
         batch = self._steps[step % len(self._steps)][inputs["forward_pass"]]
         return super().training_step(model, {"batch": batch}, *args, **kwargs)
 
-    def _generation_batch(self, epoch: int, generation: int) -> tuple[list[Question], MeasureSettings]:
+    def _generation_batch(self, epoch: int, generation: int) -> Batch:
         """What to sample, and how. It depends on the seeds and the place alone, and not on any weights."""
         args, size = self.args, self._global_batch * self._steps_per_generation
         draws = np.random.default_rng([args.seed if args.data_seed is None else args.data_seed, epoch])
@@ -252,28 +265,28 @@ class OnlineMartingaleTrainer(PolicyTrainer):
 
     def _prepare_steps(self, model: nn.Module, asked: list[Question], settings: MeasureSettings) -> None:
         """Sample a generation batch, and make this rank's forward passes of each of its steps."""
+        count = math.ceil(len(asked) / self._global_batch)
         try:
-            records = self._rollout.run(asked, settings, is_for_training=True)
+            records, writer = self._sample((asked, settings), count * self.args.num_iterations)
             drops = self._buffer.fill(records, settings.sampling.seed)
-            if self.args.use_vllm:
-                self._require_own_prompts(records)
+            gap = None if self._rollout.in_place else self._check_gap(model, records, writer)
         except MartingaleError as error:
             raise checkpoints.stopping_error(str(error), self.state.global_step, self.args) from None
         self._note(records, drops)
-        count = math.ceil(len(asked) / self._global_batch)
+        self._unlogged |= {} if gap is None else {"logprob_gap": gap}
         self._steps = [self._buffer.batches(step, count, self._rows_per_pass) for step in range(count)]
         self._reference = ReferenceLogprobs(self.args)
         if self.args.beta:
             passes = [[each.row for each in batch.rollouts] for step in self._steps for batch in step]
             self._reference.score("adapter_off", passes, model, self._scorer, self.accelerator)
 
-    def _require_own_prompts(self, records: Sequence[Record]) -> None:
-        record = next(record for record in records if record.drop_cause is None)
-        if record.prompt_ids != self._chat.encode(record.prompt):  # type: ignore[arg-type]
-            raise MartingaleError(
-                "vLLM's chat template is not the trainer's. Save the tokenizer, and name its folder as "
-                "`tokenizer` in the engine_args of sampler's backend_options"
-            )
+    def _sample(self, batch: Batch, steps: int) -> tuple[list[Record], Weights | None]:
+        """For the next `steps` steps. Also the adapter that wrote the records, if not the current one."""
+        if self._ahead is None:
+            return self._rollout.run(*batch, is_for_training=True), None
+        end = self.state.global_step + steps
+        following = self._generation_batch(*self._place_of(end)[:2]) if end < self._total_steps else None
+        return self._ahead.take(batch, following, sharding.whole_adapter(self, everywhere=True))
 
     def _note(self, records: Sequence[Record], drops: Counter[str]) -> None:
         read = [record for record in records if record.drop_cause is None]
@@ -296,6 +309,11 @@ class OnlineMartingaleTrainer(PolicyTrainer):
             "prior_sd": float(np.std(priors)),  # If it falls to 0, the model gives one answer to everything.
             "completions/clipped_ratio": fmean(record.finish_reason == "length" for record in records),
         }
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs |= self._rollout.clock.shares()
+        super().log(logs, start_time)
 
     # The loss
 
@@ -322,7 +340,8 @@ class OnlineMartingaleTrainer(PolicyTrainer):
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, **kwargs: Any) -> TrainOutput:
         self.pop_callback(_SaveBetweenGenerationBatches)
         self.add_callback(_SaveBetweenGenerationBatches(self))  # Last, to see what the others ask for.
-        output = super().train(resume_from_checkpoint, **kwargs)
+        with self._rollout.in_background():
+            output = super().train(resume_from_checkpoint, **kwargs)
         if not any(any(each) for each in sharding.from_each_rank(lambda: [self._counts["with_a_loss"]])):
             raise MartingaleError(
                 "every objective was 0 at every step, so nothing was trained. Check that the beliefs move "
@@ -331,7 +350,11 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         return output
 
     def _begin(self, checkpoint: Path | None) -> int:
+        self._check_sampling_ahead()  # A checkpoint brings its own default.
         self._sampled = None
+        self._ahead = SamplingAhead(self._rollout.start, checkpoint) if self.args.sample_ahead else None
+        self._check_gap = GapCheck(self.model, self._scorer, self.args)
+        self._rollout.remove_leftovers()
         state: dict[str, Any] = {"counts": {}, "window": [], "tokens": 0}
         if checkpoint is not None:
             state = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8"))
@@ -346,9 +369,15 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         state |= {"window": self._buffer.window(), "tokens": self._train_means.tokens}
         state["teacher"] = teacher.stored_form(self._buffer.targets)
         (checkpoint / _STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
+        if self._ahead is not None:
+            self._ahead.store(checkpoint)
 
     def _todays_defaults(self, has_adapter: bool) -> dict[str, Any]:
-        return {"learning_rate": 1.5e-4 if has_adapter else 1e-5, "objectives": dict(DEFAULT_OBJECTIVES)}
+        return {
+            "learning_rate": 1.5e-4 if has_adapter else 1e-5,
+            "objectives": dict(DEFAULT_OBJECTIVES),
+            "sample_ahead": has_vllm_server(self.args),
+        }
 
     def _use_defaults(self, defaults: Mapping[str, Any]) -> None:
         is_brief = defaults.get("max_completion_length") == migration.BRIEF
@@ -369,7 +398,7 @@ class OnlineMartingaleTrainer(PolicyTrainer):
 
     def _settings(self) -> dict[str, Any]:
         args, settings = self.args, super()._settings()
-        for name in ("prompt_settings", "readout_settings", "share_prompts"):
+        for name in ("prompt_settings", "readout_settings", "share_prompts", "max_logprob_gap"):
             del settings[name]
         settings |= {name: value for name, value in self._measuring.flat().items() if name != "branches"}
         settings["objectives"] = objective_weights(args)

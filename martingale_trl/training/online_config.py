@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 
-from martingale_trl.backends.backend import SamplingSettings
+from martingale_trl.backends.backend import THINKING_TOKENS, SamplingSettings
 from martingale_trl.data.config_file import unknown_setting
 from martingale_trl.elicitation.prompts import PromptSettings
 from martingale_trl.elicitation.readouts import ReadoutSettings
@@ -17,6 +17,7 @@ from martingale_trl.training.config import PolicyConfig, setting
 
 DEFAULT_OBJECTIVES = {"clean_teacher": 1.0}
 CUED_BRANCHES = ("forced", "pressure", "evidence")
+PROMPT_TOKENS = 512  # An assumption for planning memory: no setting limits a prompt.
 _COUNTS = ("num_generations", "num_iterations", "window_questions")
 _DICTS = ("objectives", "readout_settings", "prompt_settings", "judge", "sampler")
 
@@ -64,10 +65,22 @@ class OnlineMartingaleConfig(PolicyConfig):
     judge: dict[str, Any] | str | None = setting(None, "The judge's `model`, `base_url` and so on.")
     use_vllm: bool = setting(False, "Sample with vLLM, which is handed the adapter.")
     vllm_mode: str = setting(
-        "colocate", "In the first rank's process, or as a server.", choices=("colocate", "server")
+        "colocate", "On the ranks' own GPUs, or as a server.", choices=("colocate", "server")
     )
     vllm_server_base_url: str = setting("http://127.0.0.1:8000/v1", "Where the vLLM server listens.")
-    vllm_gpu_memory_utilization: float = setting(0.3, "The share of its GPU that a colocated vLLM takes.")
+    vllm_server_timeout: float = setting(1200.0, "Seconds to wait for the vLLM server to start.")
+    vllm_gpu_memory_utilization: float = setting(0.3, "The share of each GPU that a colocated vLLM takes.")
+    vllm_tensor_parallel_size: int | None = setting(
+        None, "GPUs that share one colocated vLLM. By default as many ranks as the model allows, up to 8."
+    )
+    vllm_enable_sleep_mode: bool = setting(True, "A colocated vLLM leaves the GPUs while the model trains.")
+    sample_ahead: bool | None = setting(
+        None, "Sample the next generation batch while this one trains. By default with a vLLM server."
+    )
+    max_logprob_gap: float | None = setting(
+        0.3,
+        "Stop if another sampler's log-probs differ from the policy's by more, on average. None never stops.",
+    )
     sampler: dict[str, Any] | str | None = setting(
         None, "`measure`'s settings of the backend, such as batch_size or backend_options."
     )
@@ -96,6 +109,9 @@ class OnlineMartingaleConfig(PolicyConfig):
         self._require("teacher_min_auc", 0 <= self.teacher_min_auc <= 1, "a number from 0 to 1")
         self._require("importance_sampling_cap", self.importance_sampling_cap >= 1, "1 or more")
         self._require("vllm_mode", self.use_vllm or self.vllm_mode == "colocate", "it only with use_vllm")
+        self._require("vllm_server_timeout", self.vllm_server_timeout >= 0, "0 or more")
+        for name in ("max_logprob_gap", "vllm_tensor_parallel_size"):
+            self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "more than 0")
         passes, per_step = self.steps_per_generation, self.gradient_accumulation_steps
         is_whole = passes is None or (passes > 0 and passes % per_step == 0)
         self._require("steps_per_generation", is_whole, "a multiple of gradient_accumulation_steps")
@@ -151,7 +167,16 @@ def measure_settings(args: OnlineMartingaleConfig) -> MeasureSettings:
     )
 
 
-def sampler_backend(args: OnlineMartingaleConfig, tokenizer: Any = None) -> dict[str, Any]:
+def longest_rollout(args: OnlineMartingaleConfig) -> int:
+    """With the longer default limit, since only a sample shows whether a model thinks."""
+    return PROMPT_TOKENS + (args.max_completion_length or THINKING_TOKENS)
+
+
+def has_vllm_server(args: OnlineMartingaleConfig) -> bool:
+    return sampler_backend(args).get("backend") == "vllm_server"
+
+
+def sampler_backend(args: OnlineMartingaleConfig) -> dict[str, Any]:
     """`sampler`, with what TRL's names for vLLM say about it."""
     given = dict(cast(dict, args.sampler or {}))
     if not args.use_vllm:
@@ -160,7 +185,6 @@ def sampler_backend(args: OnlineMartingaleConfig, tokenizer: Any = None) -> dict
     if args.vllm_mode == "server":
         url = args.vllm_server_base_url.rstrip("/").removesuffix("/v1")
         ours = {"backend": "vllm_server", "base_url": f"{url}/v1"}
-        options.setdefault("tokenizer", tokenizer)
     else:
         ours = {"backend": "vllm"}
         options.setdefault("gpu_memory_utilization", args.vllm_gpu_memory_utilization)

@@ -5,14 +5,15 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
 from peft import LoraConfig
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 from trl import get_peft_config
 
-from martingale_trl.backends.backend import THINKING_TOKENS
+from martingale_trl.data.records import CHAT_BRANCHES
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import Strategy
 from martingale_trl.hub_errors import loading
 from martingale_trl.training.config import MartingaleConfig
+from martingale_trl.training.live_rollout import samples_in_place
 from martingale_trl.training.memory import (
     GIB,
     USABLE_SHARE,
@@ -20,15 +21,24 @@ from martingale_trl.training.memory import (
     Sampler,
     SamplerPlan,
     Setup,
+    colocated_sampler,
     memory_by_part,
     plan_sampler,
 )
 from martingale_trl.training.models import base_of, saved_adapter
-from martingale_trl.training.online_config import OnlineMartingaleConfig, sampled_branches, sampler_backend
+from martingale_trl.training.online_config import (
+    OnlineMartingaleConfig,
+    longest_rollout,
+    needs_teacher,
+    sampled_branches,
+    sampler_backend,
+)
+from martingale_trl.training.packing import PACKABLE_MODEL_TYPES
 from martingale_trl.training.recipe import blaming, recipe_settings
 
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "auto": 2, None: None}
-_PROMPT_TOKENS = 512  # An assumption: online, no setting limits a prompt.
+# Of a yes-or-no question with three passages, under a teacher: one chat of pressure, and one for each.
+_CHATS, _POINT_ROWS_OF_A_CHAT, _OTHER_POINT_ROWS = 4, 6, 3
 
 
 @dataclass(frozen=True)
@@ -77,13 +87,8 @@ def plan_memory(
     if not (gpus >= 1 and gpu_gib > 0):
         raise MartingaleError("--gpus and --gpu_memory must be above 0.")
     model, args = recipe_settings(values, recipe_file, online)
-    rows_per_question, samples_in_place = 1, False
     if online:
-        # The longer default, since only a sample shows whether a model thinks.
-        args.max_length = _PROMPT_TOKENS + (args.max_completion_length or THINKING_TOKENS)
-        with blaming(recipe_file):
-            rows_per_question = args.num_generations * turns_per_generation(args)[1]
-        samples_in_place = not {"backend", "base_url", "model"} & sampler_backend(cast(Any, args)).keys()
+        args.max_length = longest_rollout(cast(Any, args))
     bits = 4 if model.load_in_4bit else 8 if model.load_in_8bit else None
     for name in ("max_length", "per_device_train_batch_size", "vocab_chunk_size"):
         if not (type(count := getattr(args, name)) is int and count > 0):
@@ -104,6 +109,15 @@ def plan_memory(
     with blaming(recipe_file):
         shape = ModelShape.of(config, adapter, **trust)
 
+    rows_per_question, backend, colocated = 1, {}, None
+    if online:
+        with blaming(recipe_file):
+            rows_per_question = _rows_per_question(args, config)
+            backend = sampler_backend(cast(Any, args))
+            if backend.get("backend") == "vllm":
+                colocated = colocated_sampler(shape, cast(Any, args), gpus)
+    in_place = online and samples_in_place(backend)
+
     checkpointing = (args.activation_checkpointing, args.gradient_checkpointing, True)
     setup = Setup(
         model=shape,
@@ -118,15 +132,15 @@ def plan_memory(
         optimizer_bytes=0 if args.optim == "sgd" else 2 if "8bit" in args.optim else 8,
         vocab_chunk_size=args.vocab_chunk_size,
         has_ref_model=model.ref_model_name_or_path is not None,
-        samples_in_place=samples_in_place,
-        sampler_cache=0 if not samples_in_place else _live_cache(shape, args),
-        sampler_share=gpu_gib * GIB * args.vllm_gpu_memory_utilization
-        if online and args.use_vllm and args.vllm_mode == "colocate"
-        else 0,
+        samples_in_place=in_place,
+        sampler_cache=_live_cache(shape, args) if in_place else 0,
+        sampler_share=gpu_gib * GIB * (colocated.share or 0) if colocated else 0,
+        sampler_sleeps=online and args.vllm_enable_sleep_mode,
     )
     with_lora = ModelShape.of(config, adapter or LoraConfig(r=32, target_modules="all-linear"), **trust)
     usable, total = gpu_gib * USABLE_SHARE, _total_gib(setup)
-    sampling = plan_sampler(shape, sampler, gpu_gib) if sampler else None
+    samplers = [plan_sampler(shape, each, gpu_gib) for each in (colocated, sampler) if each]
+    sampling = min(samplers, key=lambda each: each.sequences, default=None)
     return Plan(
         model=name,
         parameters=setup.model.frozen + setup.model.trained,
@@ -146,7 +160,20 @@ def plan_memory(
 def turns_per_generation(args: Any) -> tuple[int, int]:
     """Those that the online trainer samples, and those that it trains on. A hidden one is also spliced."""
     branches = sampled_branches(args)
-    return len(branches), len(branches) + ("hidden" in branches)
+    if not needs_teacher(args):
+        return len(branches), len(branches) + ("hidden" in branches)
+    guided = len({*branches} - {*CHAT_BRANCHES})
+    # A model that thinks does so before its first answer too, which a question's chats share.
+    return guided + _CHATS + 1, guided + ("hidden" in branches) + _CHATS + 1
+
+
+def _rows_per_question(args: Any, config: PreTrainedConfig) -> int:
+    """Of full length. Unless rows are packed, each point at which a belief is taught is a row of its own."""
+    turns = turns_per_generation(args)[1]
+    is_packed = config.model_type in PACKABLE_MODEL_TYPES and getattr(config, "sliding_window", None) is None
+    if needs_teacher(args) and not (is_packed and args.share_prompts):
+        turns += _POINT_ROWS_OF_A_CHAT * _CHATS + _OTHER_POINT_ROWS
+    return args.num_generations * turns
 
 
 def _live_cache(model: ModelShape, args: Any) -> float:

@@ -7,6 +7,8 @@ in the same order. That goes for each function here that takes a model or a trai
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -16,7 +18,7 @@ from accelerate import Accelerator
 from accelerate.utils import fsdp2_prepare_model, gather_object, parse_flag_from_env
 from peft import PeftModel
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer, TrainingArguments
@@ -27,6 +29,7 @@ from martingale_trl.errors import MartingaleError
 from martingale_trl.training import _private
 
 FILE_BYTES = 4 * 2**30
+_LONGEST_WAIT = timedelta(days=1)  # A rank that dies ends the wait at once.
 Item = TypeVar("Item")
 
 
@@ -77,18 +80,37 @@ def require_started(trainer: Trainer) -> None:
 # Working together
 
 
-def from_each_rank(work: Callable[[], list[Item]]) -> list[list[Item]]:
+def from_each_rank(work: Callable[[], list[Item]], group: Any = None) -> list[list[Item]]:
     """Every rank's result, in rank order. One rank's error is raised on all, or the rest would wait."""
     result: list[Item] | str
     try:
         result = work()
     except (MartingaleError, OSError) as error:
         result = str(error)
-    results = gather_object([result])
+    if group is None:
+        results = gather_object([result])
+    else:
+        results = [None] * distributed.get_world_size(group)
+        distributed.all_gather_object(results, result, group)
     for result in results:
         if isinstance(result, str):
             raise MartingaleError(result)
     return results
+
+
+def on_every_rank(is_true: bool) -> bool:
+    """For a choice that all must make alike, from numbers whose rounding may differ between them."""
+    return all(gather_object([is_true]))
+
+
+def waiting_group() -> Any:
+    """All ranks, on gloo. Waiting in NCCL would spin on the GPUs, and give up after `ddp_timeout`."""
+    return _gloo_group(distributed.group.WORLD) if distributed.is_initialized() else None
+
+
+@cache
+def _gloo_group(world: Any) -> Any:
+    return distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
 
 
 def weights_are_finite(model: nn.Module, accelerator: Accelerator) -> bool:
@@ -123,13 +145,12 @@ def sharded_like_the_policy(model: nn.Module, accelerator: Accelerator) -> Itera
 
 
 @contextmanager
-def loading_whole_models(trainer: Trainer) -> Iterator[None]:
+def loading_whole_models() -> Iterator[None]:
     """Or a model that one rank loads, such as a judge, would be sharded, and wait for the other ranks."""
     with ExitStack() as stack:
         if is_deepspeed_zero3_enabled():
+            stack.callback(_private.set_hf_deepspeed_config, _private.hf_deepspeed_config())
             _private.unset_hf_deepspeed_config()
-            config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
-            stack.callback(_private.set_hf_deepspeed_config, config)
         yield
 
 
@@ -152,11 +173,11 @@ def whole_model(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def whole_adapter(trainer: Trainer) -> dict[str, Tensor]:
-    """Its weights, on rank 0. The base model stays sharded."""
+def whole_adapter(trainer: Trainer, everywhere: bool = False) -> dict[str, Tensor]:
+    """Its weights, on rank 0 or on every rank. The base model stays sharded."""
     weights = _adapter_weights(trainer.model)
     with _gathered(trainer, list(weights.values())):
-        return _whole_copies(weights, trainer.args.process_index == 0, are_gathered=True)
+        return _whole_copies(weights, everywhere or trainer.args.process_index == 0, are_gathered=True)
 
 
 @contextmanager

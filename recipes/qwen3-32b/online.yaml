@@ -11,9 +11,7 @@ lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_p
 
 use_vllm: true
 vllm_mode: server
-sampler: {batch_size: 128}
-# The other ranks wait while the first one samples.
-ddp_timeout: 7200
+sampler: {batch_size: 256}  # Requests in flight. The server samples the next batch while this one trains.
 
 learning_rate: 5.0e-5
 per_device_train_batch_size: 2

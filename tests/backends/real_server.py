@@ -22,7 +22,7 @@ ENGINE_ARGS = {
 }
 
 
-def serving_vllm(model, log_path, *flags, port=None):
+def serving_vllm(model, log_path, *flags, port=None, kills=False):
     """As `m`, and able to load adapters. `vllm` is beside this Python, or on PATH."""
     program = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
     assert program, "put vllm on PATH"
@@ -30,12 +30,12 @@ def serving_vllm(model, log_path, *flags, port=None):
     command += ["--enable-lora", "--max-lora-rank=32", "--max-num-seqs=32", "--no-enable-chunked-prefill"]
     command += [f"--{k}" if v is True else f"--{k}={v}" for k, v in ENGINE_ARGS.items()]
     private = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    return serving([*command, *flags], log_path, port, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", **private)
+    return serving([*command, *flags], log_path, port, kills, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", **private)
 
 
 @contextmanager
-def serving(command, log_path, port=None, **environment):
-    """Yields the base URL, once the server is healthy."""
+def serving(command, log_path, port=None, kills=False, **environment):
+    """Yields the base URL, once the server is healthy. `kills` gives it no time to end by itself."""
     with socket.create_server(("127.0.0.1", port or 0)) as free:
         port = free.getsockname()[1]
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
@@ -51,7 +51,7 @@ def serving(command, log_path, port=None, **environment):
             time.sleep(0.5)
         yield f"http://127.0.0.1:{port}/v1"
     finally:
-        server.terminate()
+        server.send_signal(signal.SIGKILL if kills else signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired):
             server.wait(30)
         with suppress(ProcessLookupError):

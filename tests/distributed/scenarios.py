@@ -4,7 +4,7 @@ from peft import get_peft_model
 from transformers import BitsAndBytesConfig
 
 from tests.tiny import save_tiny_model, tiny_model
-from tests.training.guided_model import online_trainer, save_numerate_model
+from tests.training.guided_model import online_trainer, save_chatty_model, save_numerate_model
 from tests.training.helpers import lora, make_rows, make_trainer, nudge
 
 RANKS = 2
@@ -46,10 +46,20 @@ ONLINE = {
     "per_device_train_batch_size": 1,
     "learning_rate": 0.02,
 }
+TEACHER = {
+    "model": "chatty",
+    "objectives": {"clean_teacher": 1},
+    "teacher_min_auc": 0,
+    "activation_checkpointing": False,
+    "questions": [{"question": f"Day {n}?", "evidence_for": "Wet." if n % 2 else None} for n in range(3)],
+    "num_train_epochs": 6,
+}
 ONLINE_SCENARIOS = {
     "online": {"beta": 0.5},
     "online-handed-over": {"sampler": {"backend": "transformers", "backend_options": {"dtype": "float32"}}},
     "online-full": {"peft_config": None},
+    "online-teacher": TEACHER,
+    "online-ahead": {"use_vllm": True, "vllm_mode": "server", "steps_per_generation": None},
 }
 
 # Changes to a scenario, for runs named SCENARIO:TWIST
@@ -64,6 +74,7 @@ TWISTS = {
 def save_models(folder):
     save_tiny_model(folder / "untied")
     save_numerate_model(folder / "numerate")
+    save_chatty_model(folder / "chatty")
     save_tiny_model(folder / "wide", hidden_size=256, intermediate_size=1024, num_hidden_layers=3)
     save_tiny_model(folder / "tied", model_type="llama", tied=True)
     save_tiny_model(folder / "other", model_type="llama", tied=True, seed=1)
@@ -76,8 +87,10 @@ def save_models(folder):
 def scenario_trainer(name, models, output, ranks, **changes):
     if name in ONLINE_SCENARIOS:
         split = {"gradient_accumulation_steps": 4 // ranks, "steps_per_generation": 8 // ranks}
-        settings = ONLINE | ONLINE_SCENARIOS[name] | split | changes
-        return online_trainer(output, model=str(models / "numerate"), **settings)
+        settings = {"model": "numerate"} | ONLINE | split | ONLINE_SCENARIOS[name] | changes
+        if settings.get("use_vllm"):  # The tests' own process serves.
+            settings |= {"vllm_server_base_url": (models / "url").read_text(), "sampler": {"model": "m"}}
+        return online_trainer(output, **settings | {"model": str(models / settings["model"])})
     settings = COMMON | SCENARIOS[name] | changes
     for role in ("model", "ref_model"):
         if role in settings:

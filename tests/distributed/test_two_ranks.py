@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from martingale_trl.training import memory
+from tests.backends.fake_server import FakeServer
 from tests.distributed.scenarios import (
     ONLINE_SCENARIOS,
     RANKS,
@@ -23,11 +24,16 @@ from tests.distributed.scenarios import (
     scenario_trainer,
 )
 from tests.training.helpers import largest_gap, saved_weights, trained_weights
+from tests.training.vllm_stand_in import serve_as_vllm
 
 ROOT = Path(__file__).parents[2]
 SHARDED = ("zero3", "fsdp2")
 EXACT_RUNS = [*SCENARIOS, "capped:resume", "second-round:resume", "full:resume", "second-round:like-gpu"]
-EXACT_RUNS += [*ONLINE_SCENARIOS, "online:resume"]
+EXACT_RUNS += [*ONLINE_SCENARIOS, "online:resume", "online-ahead:resume"]
+EXACT_RUNS += [
+    "lora:like-gpu",
+    "online:like-gpu",
+]  # As at 32B: the head is frozen and has weights of its own.
 RUNS = [*EXACT_RUNS, "full:memory", "second-round:bf16", "lora:4bit", "lora:nan"]
 
 
@@ -35,7 +41,9 @@ RUNS = [*EXACT_RUNS, "full:memory", "second-round:bf16", "lora:4bit", "lora:nan"
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     save_models(folder)
-    return folder
+    with FakeServer() as server:
+        (folder / "url").write_text(serve_as_vllm(server, str(folder / "numerate"))["vllm_server_base_url"])
+        yield folder
 
 
 @pytest.fixture(scope="module")

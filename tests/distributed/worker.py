@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, training_args
 
 from benchmarks.tensor_memory import TensorMemory
-from martingale_trl import MartingaleConfig, MartingaleError
+from martingale_trl import MartingaleError
 from martingale_trl.training import head, sharding
+from martingale_trl.training.config import PolicyConfig
 from tests.distributed.scenarios import RANKS, TWISTS, scenario_trainer
 
 DEEPSPEED = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
@@ -23,7 +24,7 @@ ON_CPU = not torch.cuda.is_available()
 
 
 def shard_even_a_tiny_model():
-    finish_config = MartingaleConfig.__post_init__
+    finish_config = PolicyConfig.__post_init__
 
     def and_shard(args):
         finish_config(args)
@@ -32,7 +33,7 @@ def shard_even_a_tiny_model():
         zero["stage3_param_persistence_threshold"] = 100 if args.output_dir.endswith(":like-gpu") else 0
         zero |= {"reduce_bucket_size": 5000, "sub_group_size": 10**6}
 
-    MartingaleConfig.__post_init__ = and_shard
+    PolicyConfig.__post_init__ = and_shard
 
 
 def held_share(model):

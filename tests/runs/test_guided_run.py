@@ -142,7 +142,7 @@ def trainers_sampler(online, tmp_path, policy):
     file = write_config(tmp_path / "run.yaml", online | {"policy": policy}, chat_template_kwargs={"a": 1})
     recipe = read_config(file, RunConfig).recipe(1)
     args = OnlineMartingaleConfig(**{k: v for k, v in recipe.items() if "lora" not in k and "peft" not in k})
-    return BackendConfig(**{"model": online["model"]} | sampler_backend(args, online["model"]))
+    return BackendConfig(**{"model": online["model"]} | sampler_backend(args))
 
 
 def test_online_a_server_samples_for_the_trainer_too(online, tmp_path):

@@ -3,6 +3,7 @@
 import torch
 
 from martingale_trl import OnlineMartingaleConfig, OnlineMartingaleTrainer
+from tests.chatty import chatty_model, chatty_tokenizer
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.training.helpers import lora
 
@@ -26,6 +27,13 @@ def numerate_model(**settings):
 def save_numerate_model(folder, **settings):
     numerate_model(**settings).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_chatty_model(folder, favoured=None, **settings):
+    favoured = dict.fromkeys("0123456789", 4.7) | (favoured or {})  # So that wider models can be read too.
+    chatty_model(tokenizer := chatty_tokenizer(), favoured, **settings).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 

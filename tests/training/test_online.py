@@ -3,13 +3,10 @@ import re
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
-import torch
 from datasets import Dataset
-from peft import AutoPeftModelForCausalLM
 from transformers import TrainerCallback
 
 from martingale_trl import MartingaleError, MartingaleTrainer, OnlineMartingaleConfig, measure
@@ -18,15 +15,12 @@ from martingale_trl.objectives.brier_loss import brier_loss
 from martingale_trl.objectives.exact_loss import exact_loss
 from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.objectives.slots import SlotObjective
-from martingale_trl.training.online_config import sampler_backend
-from tests.backends.fake_server import Reply, completion
+from tests.backends.fake_server import completion
 from tests.runs.offline_wandb import history, offline_wandb
-from tests.tiny import tiny_tokenizer
 from tests.training.forecaster import forecaster, logged
 from tests.training.guided_model import (
     PROMPT,
     QUESTIONS,
-    numerate_model,
     online_trainer,
     save_numerate_model,
     watch_sampling,
@@ -116,63 +110,6 @@ def test_a_backend_that_is_handed_the_adapter_trains_like_the_live_model(tmp_pat
         for sampler in (None, {"backend": "transformers", "backend_options": {"dtype": "float32"}})
     )
     assert largest_gap(trained_weights(live.model), trained_weights(handed.model)) < 1e-5
-
-
-def vllm_stand_in(server, model, is_processed):
-    """The routes of vLLM 0.35, on a real model."""
-    adapters, tokenizer, lock = {"m": numerate_model()}, tiny_tokenizer(), threading.Lock()
-
-    def respond(body):
-        if "lora_path" in body:
-            adapters[body["lora_name"]] = AutoPeftModelForCausalLM.from_pretrained(body["lora_path"])
-            return Reply("Success")
-        prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
-        return Reply({"choices": [choice(body, each) | {"index": n} for n, each in enumerate(prompts)]})
-
-    def choice(body, prompt):
-        ids, logprobs, draws, end = [], [], torch.Generator().manual_seed(body.get("seed", 0)), "length"
-        while len(ids) < body["max_tokens"] and end == "length":
-            with lock, torch.no_grad():
-                logits = adapters[body["model"]](torch.tensor([prompt + ids])).logits[0, -1]
-            tempered = (logits / (body["temperature"] or 1e-4)).log_softmax(-1)
-            shown = tempered if is_processed else logits.log_softmax(-1)
-            ids.append(torch.multinomial(tempered.exp(), 1, generator=draws).item())
-            logprobs.append(shown[ids[-1]].item())
-            end = "stop" if ids[-1] == tokenizer.eos_token_id else "length"
-        wanted = body.get("logprob_token_ids") or shown.topk(body["logprobs"]).indices.tolist()
-        assert body.get("return_tokens_as_token_ids") or len(wanted) < 2
-        top = {f"token_id:{token}": shown[token].item() for token in wanted}
-        listed = {"token_logprobs": logprobs, "top_logprobs": [top]}
-        return {"text": "", "finish_reason": end, "token_ids": ids, "logprobs": listed}
-
-    server.owner, server.respond = "vllm", respond
-    return {
-        "model": model,
-        "use_vllm": True,
-        "vllm_mode": "server",
-        "vllm_server_base_url": server.url,
-        "sampler": {"model": "m"},
-    }
-
-
-def test_a_vllm_server_samples_with_each_new_adapter_and_gives_its_log_probs(tmp_path, server):
-    settings = vllm_stand_in(server, save_numerate_model(tmp_path / "model"), is_processed=True)
-    small = {"per_device_train_batch_size": 1, "steps_per_generation": 2, "max_steps": 4}
-    importance = logged(trained(tmp_path / "out", **settings, **small).state.log_history, "importance")
-    assert [importance[1], importance[3]] == pytest.approx([1, 1], abs=1e-4)
-    assert abs(importance[2] - 1) > 1e-3
-    assert server.paths.count("/v1/load_lora_adapter") >= 2
-
-
-def test_a_vllm_server_with_raw_log_probs_is_refused(tmp_path, server):
-    settings = vllm_stand_in(server, save_numerate_model(tmp_path / "model"), is_processed=False)
-    with pytest.raises(MartingaleError, match="--logprobs-mode processed_logprobs"):
-        trained(tmp_path / "out", **settings, per_device_train_batch_size=1)
-
-
-def test_a_colocated_vllm_leaves_memory_for_the_trainer(tmp_path):
-    settings = sampler_backend(OnlineMartingaleConfig(str(tmp_path), use_vllm=True), None)
-    assert (settings["backend"], settings["backend_options"]["gpu_memory_utilization"]) == ("vllm", 0.3)
 
 
 @pytest.mark.parametrize("objective", ["martingale", "projection"])

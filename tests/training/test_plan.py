@@ -1,5 +1,6 @@
 import json
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from benchmarks.tensor_memory import TensorMemory
 from martingale_trl.cli.main import main
 from martingale_trl.training.memory import ModelShape, Setup, memory_by_part
+from martingale_trl.training.plan import plan_memory
 from tests.tiny import save_tiny_model
+from tests.training.guided_model import online_trainer, save_chatty_model, watch_sampling
 from tests.training.helpers import lora, make_rows, make_trainer
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "qwen3-32b" / "lora.yaml"
@@ -50,6 +53,39 @@ def test_the_formulas_are_within_a_fifth_of_real_tensors(tmp_path, model_type, u
     assert sum(parts.values()) - parts["weights"] == pytest.approx(memory.peak, rel=0.2)
 
 
+@pytest.mark.parametrize("objective", ["consistency", "clean_teacher"])
+def test_the_online_formula_is_within_a_fifth_of_real_tensors(tmp_path, monkeypatch, objective):
+    save_chatty_model(tmp_path / "m", {"<|end|>": -50}, **SMALL, initializer_range=0.03)
+    recipe = {
+        "model_name_or_path": str(tmp_path / "m"),
+        "use_peft": True,
+        "lora_target_modules": "all-linear",
+    }
+    recipe |= {"lora_r": 4, "lora_dropout": 0.0}
+    settings = {"objectives": {objective: 1}, "max_completion_length": 200, "per_device_train_batch_size": 1}
+    settings |= {"bf16": False, "activation_checkpointing": False, "optim": "sgd", "vocab_chunk_size": 100}
+    passages = {"evidence_for": "Wet.", "evidence_against": "Dry.", "evidence_irrelevant": "Tea."}
+    trainer = online_trainer(
+        tmp_path / "out",
+        [{"question": "Rain?"} | passages],
+        str(tmp_path / "m"),
+        teacher_min_auc=0,
+        **settings,
+    )
+    passes, step = watch_sampling(trainer), trainer.compute_loss
+    memory = TensorMemory(ignoring=trainer.model.parameters())
+    with ExitStack() as measuring:  # From the end of sampling, which is slow to follow and takes less.
+        trainer.compute_loss = lambda *args, **how: measuring.enter_context(memory) and step(*args, **how)
+        trainer.train()
+    turns = [record.training.spliced or record for record in passes[0]]
+    longest = max(len(turn.prompt_ids + turn.completion_ids) for turn in turns)
+    monkeypatch.setattr("martingale_trl.training.online_config.PROMPT_TOKENS", longest - 200)
+    parts = plan_memory(recipe | settings, "recipe", 1, 80, None, online=True).parts_gib
+    ratio = (sum(parts.values()) - parts["weights"]) * 2**30 / memory.peak
+    print(f"formula / measured: {ratio:.3f}")
+    assert ratio == pytest.approx(1, abs=0.2)
+
+
 @pytest.fixture
 def plan(tmp_path, capsys):
     Qwen3Config(
@@ -63,8 +99,8 @@ def plan(tmp_path, capsys):
         tie_word_embeddings=False,
     ).save_pretrained(tmp_path / "model")
 
-    def run(*flags, **changes):
-        (tmp_path / "recipe.yaml").write_text(json.dumps(yaml.safe_load(RECIPE.read_text()) | changes))
+    def run(*flags, recipe=RECIPE, **changes):
+        (tmp_path / "recipe.yaml").write_text(json.dumps(yaml.safe_load(recipe.read_text()) | changes))
         main(["plan", str(tmp_path / "recipe.yaml"), "--set", f"model_name_or_path={tmp_path}/model", *flags])
         printed = capsys.readouterr().out
         return json.loads(printed) if "--json" in flags else printed
@@ -79,6 +115,19 @@ def test_qwen3_32b_fits_on_eight_80_gib_gpus(plan):
     assert found["parameters"] - lora_weights == pytest.approx(32.8e9, rel=0.002)
     assert found["parts_gib"]["weights"] == pytest.approx(2 * found["parameters"] / 8 / 2**30)
     assert (found["fits"], found["changes"]) == (True, [])
+
+
+def test_a_colocated_vllm_is_planned_with_its_weights_and_its_sleep(plan):
+    def colocated(**changes):
+        online = RECIPE.with_name("online.yaml")
+        return plan("--gpus=8", "--gpu_memory=80", "--json", recipe=online, vllm_mode="colocate", **changes)
+
+    sharded, alone = colocated(), colocated(vllm_tensor_parallel_size=1)
+    assert (sharded["fits"], sharded["sampler"]["gpus"]) == (True, 8)
+    assert sharded["sampler"]["weights_gib"] == pytest.approx(2 * sharded["parameters"] / 8 / 2**30)
+    assert (alone["fits"], alone["sampler"]["sequences"]) == (False, 0)
+    assert sharded["parts_gib"]["sampler"] == 0
+    assert colocated(vllm_enable_sleep_mode=False)["parts_gib"]["sampler"] == pytest.approx(0.3 * 80)
 
 
 def plan_of_run(folder, capsys, *flags, launch=None, **settings):

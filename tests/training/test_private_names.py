@@ -27,6 +27,7 @@ def test_the_unexported_functions_take_what_we_pass():
         "final_logit_softcapping", "logit_scale", "outputs", "support_ids", "score_ids",
     ]  # fmt: skip
     assert parameters(_private.create_model_from_path) == ["model_id", "architecture", "kwargs"]
+    assert parameters(_private.is_vllm_available) == ["min_version"]
     assert parameters(_private.prepare_deepspeed) == ["model", "accelerator"]
     assert parameters(_private.set_hf_deepspeed_config) == ["hf_deepspeed_config_obj"]
     assert parameters(_private.unset_hf_deepspeed_config) == []

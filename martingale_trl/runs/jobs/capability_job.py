@@ -74,12 +74,15 @@ def score_capabilities(
     folder: Path,
 ) -> dict[str, Any]:
     """Always with transformers, whatever samples the policy's traces."""
-    from martingale_trl.backends.chat_tokenizer import ChatTokenizer
+    from martingale_trl.backends.chat_tokenizer import Tokenizers
     from martingale_trl.backends.engine.weights import Weights
     from martingale_trl.evals.lm_eval_tasks import task_scores
     from martingale_trl.evals.perplexity import perplexity
 
-    tokenizer, weights = ChatTokenizer(model).tokenizer, Weights(model, **loading)
+    tokenizer, weights = (
+        Tokenizers(None, model, None).for_adapter(adapter).tokenizer,
+        Weights(model, **loading),
+    )
     with weights.running(adapter and weights.load_adapter(adapter)):
         scores = [perplexity(weights.model, tokenizer, texts)] if texts else []
         if settings.tasks:

@@ -36,7 +36,7 @@ from martingale_trl.training.batches import Schedule
 from martingale_trl.training.checkpoints import config_settings, last_complete_checkpoint, store_settings
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
 from martingale_trl.training.dataset import PreparedDataset
-from martingale_trl.training.logprob_gap import LogprobGap, measure_gap, rows_with_logprobs
+from martingale_trl.training.logprob_gap import measure_gap, rows_with_logprobs
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import use_quiet_progress
 from martingale_trl.training.models import refuse_unmatched_targets
@@ -219,7 +219,7 @@ class _Watch(TrainerCallback):
             raise MartingaleError(
                 f"{job.adapter or job.model} gives log-probs that are not finite. Use bf16 or fp32."
             )
-        fault = _fault(gap, check.max_logprob_gap)
+        fault = gap.fault(check.max_logprob_gap)
         if fault and check.is_on_policy and check.max_logprob_gap is not None:
             raise MartingaleError(
                 f"{fault} Check the sampler's model, adapter and quantization. Then remove "
@@ -229,14 +229,3 @@ class _Watch(TrainerCallback):
         if args.should_save:
             logger.info(fault or f"Log-prob gap between sampler and trainer: {gap.gap:.2g} a token")
             write_json(self._folder.logprob_gap, asdict(gap) | {"fault": fault})
-
-
-def _fault(gap: LogprobGap, limit: float | None) -> str | None:
-    if gap.served_instead is not None:
-        return (
-            f"The rollouts came from {gap.served_instead}, not from the policy: the log-prob gap is "
-            f"{gap.rival_gaps[gap.served_instead]:.2g} a token to that one, and {gap.gap:.2g} to the policy."
-        )
-    if limit is not None and gap.gap > limit:
-        return f"The rollouts did not come from the policy: the log-prob gap is {gap.gap:.2g} a token."
-    return None

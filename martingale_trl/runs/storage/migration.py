@@ -55,6 +55,8 @@ def _old_training(run: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"learning_rate": 1.5e-4}
     if isinstance(policy := run.get("policy"), Mapping) and policy.get("backend") == "vllm":
         defaults["use_vllm"] = False  # The online trainer sampled by itself.
+    if isinstance(policy, Mapping) and policy.get("base_url"):
+        defaults["sample_ahead"] = False
     if isinstance(weights := given.get("objectives") or _OBJECTIVES, Mapping):  # They replace the default.
         given["objectives"] = {"critic_0_2" if name == "critic" else name: w for name, w in weights.items()}
     return defaults | given
