@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from martingale_trl.data.fingerprints import fingerprint, hub_commit, model_fingerprint, source_fingerprint
+from martingale_trl.data.fingerprints import fingerprint, model_fingerprint, source_fingerprint
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hub_errors import loading
 
@@ -42,6 +42,15 @@ class StoredModel:
         yield
         if model_fingerprint(self.source, self.commit) != known:
             raise MartingaleError(f"{self.source} was saved again while in use. Run again once it is whole.")
+
+
+def hub_commit(source: str, revision: str | None = None, token: str | None = None) -> str | None:
+    """The commit that a Hub model's name stands for now. None for a folder."""
+    if Path(source).is_dir():
+        return None
+    from transformers.utils import cached_file
+
+    return Path(str(cached_file(source, "config.json", revision=revision, token=token))).parent.name
 
 
 def read_adapter_config(folder: str) -> dict[str, Any]:

@@ -71,43 +71,9 @@ def source_fingerprint(source: str) -> str:
     return (_remembered_folder_hash if is_settled else _folder_hash)(tuple(files))
 
 
-def hub_commit(source: str, revision: str | None = None, token: str | None = None) -> str | None:
-    """The commit that a Hub model's name stands for now. None for a folder."""
-    if Path(source).is_dir():
-        return None
-    from transformers.utils import cached_file
-
-    return Path(str(cached_file(source, "config.json", revision=revision, token=token))).parent.name
-
-
 def model_fingerprint(source: str, commit: str | None) -> str:
-    """Of a folder, or of a Hub model at its `hub_commit`."""
+    """Of a folder, or of a Hub model at a commit."""
     return source_fingerprint(source) if commit is None else f"{source} version {commit}"
-
-
-def weights_fingerprint(model: Any) -> str:
-    """A hash of a model in memory, which training may have changed since the last call."""
-    import torch
-    from accelerate.utils import align_module_device
-
-    sample, whole = hashlib.sha256(), xxh3_128()
-    for parameter in model.parameters():
-        if not parameter.is_meta:
-            flat = parameter.detach().flatten()
-            sample.update(flat[:: max(len(flat) // 251, 1)].float().cpu().numpy().tobytes())
-    for module in model.modules():
-        if isinstance(getattr(module, "disable_adapters", None), bool):
-            sample.update(f"{module.disable_adapters} {module.active_adapters}".encode())
-            whole.update(
-                repr([getattr(module, name, None) for name in ("scaling", "merged_adapters")]).encode()
-            )
-        with align_module_device(module):  # An offloaded module holds its weights only within this.
-            unsaved = module._non_persistent_buffers_set
-            buffers = [each for name, each in module.named_buffers(recurse=False) if name not in unsaved]
-            for tensor in (*module.parameters(recurse=False), *buffers):
-                if not tensor.is_meta:
-                    whole.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-    return f"weights {sample.hexdigest()[:16]} version {whole.hexdigest()[:16]}"
 
 
 class _FileVersion(NamedTuple):

@@ -13,9 +13,10 @@ from peft.helpers import rescale_adapter_scale
 
 from martingale_trl.backends.backend import Answer, Request, SamplingSettings
 from martingale_trl.backends.call_log import Caller, CallLog, first_settings
+from martingale_trl.backends.engine.weights import weights_fingerprint
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data import fingerprints
-from martingale_trl.data.fingerprints import as_first_released, source_fingerprint, weights_fingerprint
+from martingale_trl.data.fingerprints import as_first_released, source_fingerprint
 from martingale_trl.errors import MartingaleError
 from tests.tiny import save_tiny_model, tiny_model
 

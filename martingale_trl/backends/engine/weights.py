@@ -1,20 +1,22 @@
 """A model that loads on first use, and that backends with different adapters share."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from xxhash import xxh3_128
 
 from martingale_trl.backends.adapters import StoredModel
 from martingale_trl.backends.backend import LOCAL_MODELS
 from martingale_trl.data.fingerprints import (
     fingerprint,
     source_fingerprint,
-    weights_fingerprint,
 )
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
@@ -111,6 +113,28 @@ class Weights:
                 raise MartingaleError(
                     "the GPU ran out of memory. Lower batch_size and run again: finished calls are kept."
                 ) from None
+
+
+def weights_fingerprint(model: Any) -> str:
+    """A hash of a model in memory, which training may have changed since the last call."""
+    sample, whole = hashlib.sha256(), xxh3_128()
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            flat = parameter.detach().flatten()
+            sample.update(flat[:: max(len(flat) // 251, 1)].float().cpu().numpy().tobytes())
+    for module in model.modules():
+        if isinstance(getattr(module, "disable_adapters", None), bool):
+            sample.update(f"{module.disable_adapters} {module.active_adapters}".encode())
+            whole.update(
+                repr([getattr(module, name, None) for name in ("scaling", "merged_adapters")]).encode()
+            )
+        with align_module_device(module):  # An offloaded module holds its weights only within this.
+            unsaved = module._non_persistent_buffers_set
+            buffers = [each for name, each in module.named_buffers(recurse=False) if name not in unsaved]
+            for tensor in (*module.parameters(recurse=False), *buffers):
+                if not tensor.is_meta:
+                    whole.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return f"weights {sample.hexdigest()[:16]} version {whole.hexdigest()[:16]}"
 
 
 def _likeliest_in_float32(head: Any, inputs: tuple[torch.Tensor, ...], logits: torch.Tensor) -> torch.Tensor:
