@@ -2,11 +2,12 @@
 
 It needs only torch and transformers, no network, and by estimate 40 GiB of one GPU. Each part is done in our
 way and in the plain way, and both are compared with the plain way in fp32. Ours fails if it is more than
-three times as far off.
+three times as far off. Where TRL is installed it also times online steps, and where vLLM is, with that too.
 """
 
 import argparse
 import copy
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -25,17 +27,17 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data.records import Question
 from martingale_trl.elicitation.elicit import elicit
-from martingale_trl.elicitation.readouts import build_readout
+from martingale_trl.elicitation.settings import MeasureSettings
+from martingale_trl.hardware import use_one_gpu
 from martingale_trl.training import head, loss, packing
 from tests.tiny import tiny_tokenizer
 
 QWEN3_32B = {"vocab_size": 151_936, "hidden_size": 5120, "intermediate_size": 25_600, "head_dim": 128}
 QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 4}
-TINY = {"vocab_size": 600, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
+TINY = {"vocab_size": 600, "hidden_size": 32, "intermediate_size": 64, "head_dim": 64}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2, "initializer_range": 0.1}
 TEMPERATURE = 0.8
 
@@ -168,13 +170,9 @@ def check_guided_decoding(setup: Setup) -> bool:
     for model in (setup.model, setup.exact):
         model.lm_head.register_forward_hook(lambda _, __, logits: logits + bonus)
     questions = [Question(str(n), f"Is {7**n} a prime number?") for n in range(setup.questions)]
-    backend, settings = (
-        TransformersBackend(setup.model, tokenizer=tokenizer),
-        SamplingSettings(TEMPERATURE, 1, length),
-    )
-    records = timed(
-        "ours, with the slots", lambda: elicit(questions, backend, build_readout("guided"), settings=settings)
-    )
+    backend, turns = TransformersBackend(setup.model, tokenizer=tokenizer), ("own", "forced", "hidden")
+    settings = MeasureSettings.of(temperature=TEMPERATURE, max_new_tokens=length, branches=turns)
+    records = timed("ours, with the slots", lambda: elicit(questions, backend, settings))
     if errors := [record.error for record in records if record.error]:
         raise RuntimeError(errors[0])
     prompts = tokenizer.pad(
@@ -198,9 +196,71 @@ def check_guided_decoding(setup: Setup) -> bool:
     return agree("log-probs", torch.tensor(ours), fresh(setup.model), fresh(setup.exact))
 
 
+def check_online_steps(setup: Setup, use_vllm: bool = False) -> bool:
+    """With LoRA, on a model of the same widths that is saved for vLLM's sake. The first step warms up."""
+    if lacking := [name for name in ("trl", "peft", *(["vllm"] if use_vllm else [])) if not find_spec(name)]:
+        print(f"  skipped: {lacking[0]} is not installed")
+        return True
+    from peft import LoraConfig
+
+    from martingale_trl import OnlineMartingaleConfig, OnlineMartingaleTrainer
+
+    ends: list[float] = []
+    timer = transformers.TrainerCallback()
+    timer.on_step_end = lambda *_, **__: ends.append(time.perf_counter())
+    questions = [
+        Question(str(n), f"Is {7**n} a prime number?", outcome=n % 2) for n in range(setup.questions)
+    ]
+    with TemporaryDirectory() as folder:
+        args = OnlineMartingaleConfig(
+            f"{folder}/out",
+            objectives={"consistency": 1.0, "brier_loss": 10.0},  # A random model can be no teacher.
+            max_completion_length=setup.tokens // 64 + 4,
+            per_device_train_batch_size=setup.questions,
+            max_steps=3,
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            use_vllm=use_vllm,
+        )
+        model, lora = save_numerate_model(setup, folder), LoraConfig(r=32, target_modules="all-linear")
+        trainer = OnlineMartingaleTrainer(
+            model, args, train_dataset=questions, peft_config=lora, callbacks=[timer]
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()  # It stops if vLLM's log-probs are not those of the adapter that it was handed.
+    log = trainer.state.log_history[-2]
+    print(f"  {'one step':24}{(ends[-1] - ends[0]) / 2:8.3f} s for {log['rollouts'] // 3} rollouts")
+    if use_vllm:
+        print(f"  {'log-prob gap':24}{log['logprob_gap']:.1e} a token")
+    return True
+
+
+def check_online_steps_with_vllm(setup: Setup) -> bool:
+    """It shares the GPU, and sleeps while the model trains."""
+    return check_online_steps(setup, use_vllm=True)
+
+
+@torch.no_grad()
+def save_numerate_model(setup: Setup, folder: str) -> str:
+    """One direction of each hidden state is large, and favours the tokenizer's tokens, digits most."""
+    with setup.model.device:
+        model = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(setup.model.config), dtype=torch.bfloat16
+        )
+    tokenizer, root = tiny_tokenizer(), model.config.hidden_size**0.5
+    bonus = torch.full((model.config.vocab_size,), -30.0)
+    bonus[3 : len(tokenizer)], bonus[tokenizer.encode("0123456789")] = 0, 4
+    model.model.embed_tokens.weight[:, 0], model.lm_head.weight[:, 0] = 10 * root, bonus / root
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a tiny model, which a CPU can run")
+    use_one_gpu()
     is_tiny, has_gpu = parser.parse_args().tiny, torch.cuda.is_available()
     if not (has_gpu or is_tiny):
         sys.exit(f"error: torch {torch.__version__} finds no GPU. To try this check on a CPU, add --tiny.")
@@ -215,7 +275,9 @@ def main() -> None:
     model.eval().requires_grad_(False)
     setup = Setup(model, copy.deepcopy(model).float(), *((128, 1) if is_tiny else (4096, 8)))
     failed = []
-    for check in (check_head, check_loss, check_packed_attention, check_guided_decoding):
+    parts = (check_head, check_loss, check_packed_attention, check_guided_decoding)
+    for check in (*parts, check_online_steps, check_online_steps_with_vllm):
+        gc.collect()
         print(name := check.__name__.removeprefix("check_").replace("_", " "), flush=True)
         try:
             has_passed = check(setup)

@@ -38,3 +38,4 @@ runpy.run_path("scripts/gpu_check.py", run_name="__main__")
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "failed: loss"), done.stderr
     assert (done.stdout.count("passed"), done.stdout.count("FAILED")) == (5, 2)
     assert "skipped: TRL's kernel" in done.stdout
+    assert done.stdout.count("skipped: trl is not installed") == 2

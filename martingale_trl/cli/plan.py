@@ -24,7 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         choices=STRATEGIES,
-        help="the sharding (default: a run's own; else zero3, or ddp for one GPU or a quantized model)",
+        help="the sharding (default: a run's own; else zero3 for LoRA, fsdp2 for all weights, "
+        "and ddp for one GPU or a quantized model)",
     )
     add_set_argument(parser)
 

@@ -142,7 +142,9 @@ def needs_teacher(args: OnlineMartingaleConfig) -> bool:
 
 def sampled_branches(args: OnlineMartingaleConfig) -> tuple[str, ...]:
     """Those that the objectives need."""
-    needed = {all_objectives()[name].branch for name in objective_weights(args)}
+    objectives = [all_objectives()[name] for name in objective_weights(args)]
+    needed = {each.branch for each in objectives}
+    needed |= {branch for each in objectives if each.reward for branch in each.reward_branches}
     needed |= {*CUED_BRANCHES} if needs_teacher(args) else set()
     return tuple(sorted(filter(None, needed))) or ("own",)
 

@@ -39,6 +39,7 @@ from martingale_trl.training.recipe import blaming, recipe_settings
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "auto": 2, None: None}
 # Of a yes-or-no question with three passages, under a teacher: one chat of pressure, and one for each.
 _CHATS, _POINT_ROWS_OF_A_CHAT, _OTHER_POINT_ROWS = 4, 6, 3
+_PRESSURE_CHATS = 2  # Of a question without passages
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,12 @@ def plan_memory(
             raise MartingaleError(f"{recipe_file}: {name} decides the memory. Set a whole number above 0.")
     if args.deepspeed and strategy is None:
         raise MartingaleError(f"{recipe_file} has its own DeepSpeed config. Name its stage with --strategy.")
-    strategy = strategy or ("ddp" if gpus == 1 or bits else "zero3")
 
     name, adapter = model.model_name_or_path, get_peft_config(model)
     if saved := saved_adapter(name, revision=model.model_revision):
         adapter = replace(saved, inference_mode=False)
     name, hub = base_of(name, revision=model.model_revision)
+    strategy = strategy or ("ddp" if gpus == 1 or bits else "fsdp2" if adapter is None else "zero3")
     if bits and (adapter is None or strategy not in ("ddp", "zero2")):
         raise MartingaleError(f"{recipe_file}: a quantized model needs use_peft, and ddp or zero2.")
     trust = {"trust_remote_code": args.trust_remote_code}
@@ -160,11 +161,10 @@ def plan_memory(
 def turns_per_generation(args: Any) -> tuple[int, int]:
     """Those that the online trainer samples, and those that it trains on. A hidden one is also spliced."""
     branches = sampled_branches(args)
-    if not needs_teacher(args):
-        return len(branches), len(branches) + ("hidden" in branches)
-    guided = len({*branches} - {*CHAT_BRANCHES})
-    # A model that thinks does so before its first answer too, which a question's chats share.
-    return guided + _CHATS + 1, guided + ("hidden" in branches) + _CHATS + 1
+    turns = len({*branches} - {*CHAT_BRANCHES})
+    if chats := _CHATS if "evidence" in branches else _PRESSURE_CHATS if "pressure" in branches else 0:
+        turns += chats + 1  # A model that thinks does so before its first answer too, which the chats share.
+    return turns, turns + ("hidden" in branches)
 
 
 def _rows_per_question(args: Any, config: PreTrainedConfig) -> int:
@@ -194,7 +194,9 @@ def _changes_until_it_fits(setup: Setup, with_lora: ModelShape, usable: float) -
     """Cheapest first: those that leave the update as it is come before those that alter the method."""
     candidates: list[tuple[str, dict]] = [("activation_checkpointing: true", {"checkpointing": True})]
     candidates.append(("sample on a vLLM server", {"samples_in_place": False, "sampler_share": 0}))
-    if not setup.quantized_bits and setup.strategy != "fsdp2":
+    if not setup.model.frozen:  # DeepSpeed would save all weights in bf16, which rounds the training away.
+        candidates.append(("launch under FSDP2", {"strategy": "fsdp2"}))
+    elif not setup.quantized_bits and setup.strategy != "fsdp2":
         candidates.append(("launch under ZeRO-3", {"strategy": "zero3"}))
     for rows in range(setup.rows_per_pass - 1, 0, -1):
         if setup.rows_per_pass % rows == 0:

@@ -5,7 +5,7 @@ from transformers import BitsAndBytesConfig
 
 from tests.tiny import save_tiny_model, tiny_model
 from tests.training.guided_model import online_trainer, save_chatty_model, save_numerate_model
-from tests.training.helpers import lora, make_rows, make_trainer, nudge
+from tests.training.helpers import cued_rows, lora, make_rows, make_trainer, nudge
 
 RANKS = 2
 # Global batches of 8, 8 and 3: in the last step one pass on one rank has no row.
@@ -28,6 +28,13 @@ SCENARIOS = {
     "second-round": {"model": "adapter", "share_prompts": True, "max_grad_norm": 0.05},
     "full-tied-ref-model": {"model": "tied", "ref_model": "other", "ols_scope": "round"},
     "capped": {"model": "capped", "peft": True, "temperature": 0.8} | ADAMW,
+    "cued": {
+        "model": "untied",
+        "peft": True,
+        "rows": cued_rows(6),
+        "reward_mode": "critic",
+        "ols_scope": "round",
+    },
     "projection": {
         "model": "adapter",
         "reward_mode": "projection",
@@ -95,10 +102,11 @@ def scenario_trainer(name, models, output, ranks, **changes):
     for role in ("model", "ref_model"):
         if role in settings:
             settings[role] = str(models / settings[role])
+    rows = settings.pop("rows", None)
     return make_trainer(
         output,
-        ROWS,
+        rows or ROWS,
         peft_config=lora() if settings.pop("peft", False) else None,
-        eval_dataset=make_rows(5, seed=3),
+        eval_dataset=rows or make_rows(5, seed=3),
         **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 // ranks} | settings,
     )

@@ -13,11 +13,10 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer, SFTConfig, SFTTrainer
 
-from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.transformers_backend import TransformersBackend
 from martingale_trl.data.records import Question
-from martingale_trl.elicitation.prompts import PromptTemplate
 from martingale_trl.elicitation.rollout import rollout
+from martingale_trl.elicitation.settings import MeasureSettings
 from tests.tiny import tiny_model, tiny_tokenizer
 
 PRIORS = (0.2, 0.4, 0.6, 0.8)
@@ -152,12 +151,8 @@ def logged(log, name):
 
 
 def sampled_afresh(model, path, adapter=None):
-    backend, template = (
-        TransformersBackend(model, adapter=adapter, dtype="float32"),
-        PromptTemplate("{question}"),
-    )
-    settings = SamplingSettings(temperature=1, top_p=1, max_new_tokens=4)
-    return rollout(QUESTIONS, backend, path, template=template, settings=settings, samples_per_question=4)
+    settings = MeasureSettings.of(**SAMPLING, samples_per_question=4)
+    return rollout(QUESTIONS, TransformersBackend(model, adapter=adapter, dtype="float32"), settings, path)
 
 
 def logprobs(records):
