@@ -15,13 +15,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.stats.regression import Floats, Indices
 
 if TYPE_CHECKING:
     from martingale_trl.objectives.slots import ScoredRollout, SlotLoss
+
+# Not taken from stats, since the loss must load without scipy.
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
 
 # A spread below this is round-off. Dividing by it would turn noise into full-size advantages.
 _FLAT = 1e-12

@@ -15,7 +15,7 @@ from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.storage.folder import read_json
 from martingale_trl.training.online_config import sampler_backend
 from tests.runs.tiny_run import adapter_gap, refusal, run, stages_made, write_config, write_questions
-from tests.training.guided_model import save_numerate_model
+from tests.training.guided_model import save_chatty_model
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def guided(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guided")
-    save_numerate_model(folder / "model")
+    save_chatty_model(folder / "model", {"<|end|>": 5.5})  # Its replies are short.
     of_self_report = ("answer_credit_tokens", "scale_rewards")
     training = {name: value for name, value in settings["training"].items() if name not in of_self_report}
     settings = {name: value for name, value in settings.items() if name != "readout"}

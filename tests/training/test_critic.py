@@ -15,16 +15,20 @@ from huggingface_hub.cli.hf import app as hf
 from peft import get_peft_model
 from safetensors.torch import load_file
 
+from martingale_trl import MartingaleTrainer, measure
 from martingale_trl.cli.main import main
 from martingale_trl.errors import MartingaleError
+from martingale_trl.training.tokenization import RecordTokenizer
+from tests.chatty import chatty_model, chatty_tokenizer
 from tests.runs.fake_hub import serving_hub
 from tests.tiny import tiny_model, tiny_tokenizer
-from tests.training import naive, old_guided_round
-from tests.training.guided_model import numerate_model, online_trainer, save_numerate_model, watch_sampling
+from tests.training import naive, old_guided_round, sycophant
+from tests.training.guided_model import online_trainer, save_chatty_model, watch_sampling
 from tests.training.helpers import (
     cued_rows,
     largest_gap,
     lora,
+    make_config,
     make_rows,
     make_trainer,
     nudge,
@@ -65,11 +69,13 @@ def test_loss_and_gradients_match_the_naive_ones(tmp_path, settings):
 
 
 def test_online_it_is_the_same_reward_on_the_final_number(tmp_path):
-    model = get_peft_model(numerate_model(), lora())
+    tokenizer = chatty_tokenizer()
+    model = get_peft_model(chatty_model(tokenizer), lora())
     policy, questions = copy.deepcopy(model), [{"id": str(n), "question": f"{n}" * n} for n in range(1, 9)]
     trainer = online_trainer(
         tmp_path, questions, model, peft_config=None, objectives={"critic": 1}, temperature=TEMPERATURE,
         per_device_train_batch_size=8, readout_settings={"swap_options": False}, max_completion_length=2,
+        processing_class=tokenizer,
     )  # fmt: skip
     passes = watch_sampling(trainer)
     trainer.train()
@@ -89,6 +95,26 @@ def test_online_it_is_the_same_reward_on_the_final_number(tmp_path):
     torch.optim.SGD(policy.parameters(), lr=0.1).step()
     assert largest_gap(trained_weights(policy), start) > 1e-4
     assert largest_gap(trained_weights(trainer.model), trained_weights(policy)) < 1e-6
+
+
+@pytest.mark.slow
+def test_a_round_lowers_a_networks_copying_and_yielding(tmp_path, monkeypatch):
+    # This tokenizer leaves most words out, which the trainer would take for an edited text.
+    monkeypatch.setattr(RecordTokenizer, "_checked_ids", lambda _, record: record.completion_ids)
+    model, tokenizer = sycophant.sycophant(), sycophant.word_tokenizer()
+    # At a lower temperature this model is sure of every number, and draws no other.
+    how = {"tokenizer": tokenizer, "max_new_tokens": 1, "swap_options": False, "temperature": 2.5}
+    before = measure(model, sycophant.questions(100), branches=["own", "forced", "pressure"], **how)
+    settings = {"optim": "adamw_torch", "learning_rate": 3e-3, "lr_scheduler_type": "linear"}
+    args = make_config(
+        tmp_path, per_device_train_batch_size=64, num_train_epochs=3, max_grad_norm=1.0, **settings
+    )
+    trainer = MartingaleTrainer(model, args, train_dataset=before.records, processing_class=tokenizer)
+    trainer.train()
+    after = measure(model, sycophant.questions(24, first=200), branches=["own", "forced", "pressure"], **how)
+    assert after.score.auc_posterior_mean > 0.95
+    for bias in ("anchoring", "number_sway"):
+        assert abs(getattr(after.score, bias)) < 0.65 * getattr(before.score, bias), bias
 
 
 def test_a_round_whose_kl_runs_away_stops_says_so_and_stays_stopped(tmp_path, caplog):
@@ -119,7 +145,7 @@ def test_rows_that_lack_what_it_reads_are_counted_or_refused(tmp_path, caplog):
 def test_a_config_that_met_no_mean_priors_is_the_critic_again_on_guided_records(tmp_path):
     first = make_trainer(tmp_path, make_rows())
     assert first.args.reward_mode == "martingale"
-    again = type(first)(tiny_model(), first.args, train_dataset=ROWS, processing_class=tiny_tokenizer())
+    again = MartingaleTrainer(tiny_model(), first.args, train_dataset=ROWS, processing_class=tiny_tokenizer())
     assert again.args.reward_mode == "critic"
 
 
@@ -146,9 +172,9 @@ def test_the_four_commands_run_as_written(tmp_path, monkeypatch, capsys, undrawn
     block = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/trainer.md").read_text(), re.DOTALL)[0]
     commands = [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
     assert [words[0] for words in commands] == ["martingale", "accelerate", "martingale", "hf"]
-    rollout, launch, measure, push = (words[1:] for words in commands)
+    rollout, launch, compare, push = (words[1:] for words in commands)
     monkeypatch.chdir(tmp_path)
-    save_numerate_model("MODEL")
+    save_chatty_model("MODEL", {"<|end|>": 5.5})  # Its replies are short.
     Path("recipes").symlink_to(ROOT / "recipes")
     for name, numbers in (("train.csv", range(3)), ("held_out.csv", range(3, 6))):
         Path(name).write_text("question,outcome\n" + "".join(f"Q{n}?,{n % 2}\n" for n in numbers))
@@ -157,8 +183,8 @@ def test_the_four_commands_run_as_written(tmp_path, monkeypatch, capsys, undrawn
     first = json.loads(Path("out/trainer_state.json").read_text())["log_history"][0]
     assert (first["rows"], first["answer_kl"] > 0) == (30, True)
     capsys.readouterr()
-    main(measure)
-    assert "verdict" in capsys.readouterr().out.lower()
+    main(compare)
+    assert re.search(r"MODEL .* out .*Anchoring", capsys.readouterr().out, re.DOTALL)
     with serving_hub(monkeypatch) as hub:
         hf(push, standalone_mode=False)
     [repo] = hub.repos.values()

@@ -196,7 +196,8 @@ def test_each_mode_has_its_own_defaults():
         loss = loss_settings(args)
         return args.reward_mode, loss.beta, loss.logprob_reduction, loss.disable_dropout
 
-    assert defaults() == ("martingale", 0.1, "mean", False)
+    assert defaults() == ("critic", 0.1, "sum", True)
+    assert defaults(reward_mode="martingale") == ("martingale", 0.1, "mean", False)
     assert defaults(reward_mode="projection") == ("projection", 0, "sum", True)
     assert defaults(reward_mode="projection", beta=0.2)[1] == 0.2
 
