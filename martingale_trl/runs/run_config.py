@@ -445,16 +445,17 @@ class RunConfig(ModelRunConfig):
             keys["vllm_server_base_url"] = policy.base_url
             sampler |= {"model": policy.served_model_name, "api_key_env": policy.api_key_env}
         else:
-            # The policy's share is of an empty GPU. Beside the trainer, vllm_gpu_memory_utilization holds.
-            options = _without_gpu_share(policy.backend_options)
+            # The policy's layout is for empty GPUs. Beside the ranks, the trainer's vllm_ settings hold.
+            options = _without_gpu_layout(policy.backend_options)
             if "engine_args" in options:
-                options["engine_args"] = _without_gpu_share(options["engine_args"])
+                options["engine_args"] = _without_gpu_layout(options["engine_args"])
             sampler |= {"backend_options": options, "load_in_4bit": policy.load_in_4bit}
         return keys | {"sampler": {name: value for name, value in sampler.items() if value is not None}}
 
 
-def _without_gpu_share(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name != "gpu_memory_utilization"}
+def _without_gpu_layout(options: Mapping[str, Any]) -> dict[str, Any]:
+    layout = ("gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size")
+    return {name: value for name, value in options.items() if name not in layout}
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ def test_an_online_run_finishes_on_two_launchers(recipe, vllm, two_machines, tmp
         "select_by": "last",
         "questions": {"file": questions},
         "prompt": PROMPT,
-        "policy": {"base_url": vllm.url, "served_model_name": "m"},
+        "policy": {"backend": "vllm_server", "base_url": vllm.url, "served_model_name": "m"},
         "sampling": {"max_new_tokens": 4},
         "rollouts": {"max_questions": 6},
         "accelerate_config": two_machines["accelerate_config"],

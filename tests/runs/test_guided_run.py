@@ -153,7 +153,7 @@ def test_online_a_server_samples_for_the_trainer_too(online, tmp_path):
 
 
 def test_online_the_policys_vllm_samples_for_the_trainer_too(online, tmp_path):
-    engine = {"max_model_len": 512, "gpu_memory_utilization": 0.9}
+    engine = {"max_model_len": 512, "gpu_memory_utilization": 0.9, "tensor_parallel_size": 2}
     sampler = trainers_sampler(
         online, tmp_path, {"backend": "vllm", "backend_options": {"engine_args": engine}}
     )

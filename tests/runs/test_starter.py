@@ -130,7 +130,8 @@ def test_the_last_node_serves_and_the_others_train(submit):
     assert (code, launch["num_machines"], launch["num_processes"]) == (0, 2, 16)
     assert ("--nodelist=c" in called["srun"], called["vllm"][1]) == (True, "./my $model's")
     config = read_config("run.yaml", RunConfig, called["martingale"][3::2])
-    assert (config.policy.base_url, config.policy.backend, config.rounds) == ("http://c:20007/v1", None, 9)
+    assert (config.policy.base_url, config.rounds) == ("http://c:20007/v1", 9)
+    assert (config.policy.backend, config.vllm_mode) == ("vllm_server", "server")
 
 
 @pytest.mark.slow

@@ -22,7 +22,13 @@ from tests.tiny import tiny_model, tiny_tokenizer
 PRIORS = (0.2, 0.4, 0.6, 0.8)
 SLOPE = 0.25
 QUESTIONS = [Question(id=f"q/{n}", text=f"Rain on day {n}{'?' * (n % 3)}", outcome=n % 2) for n in range(9)]
-SAMPLING = {"template": "{question}", "temperature": 1, "top_p": 1, "max_new_tokens": 4}
+SAMPLING = {
+    "readout": "self_report",
+    "template": "{question}",
+    "temperature": 1,
+    "top_p": 1,
+    "max_new_tokens": 4,
+}
 COMMON = {
     "use_cpu": True,
     "bf16": False,
