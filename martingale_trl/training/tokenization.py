@@ -110,7 +110,7 @@ class RecordTokenizer:
         room = len(prompt_ids) if args.max_length is None else args.max_length - len(completion_ids)
         if room < (1 if self.cuts_prompts else len(prompt_ids)):
             return TOO_LONG
-        loss_mask = self._loss_mask(completion_ids, sampled)
+        loss_mask = self._loss_mask(record, completion_ids, sampled)
         if not loss_mask.any():
             return "no credited token"
         return TokenizedRecord(
@@ -141,12 +141,14 @@ class RecordTokenizer:
         # A slot needs the distribution at the last place, whichever token stands there.
         return [row(0, ~is_last if point.is_unprompted else is_last, of.temperature, (place,))]
 
-    def _loss_mask(self, completion_ids: list[int], sampled: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    def _loss_mask(
+        self, record: Record, completion_ids: list[int], sampled: NDArray[np.bool_]
+    ) -> NDArray[np.bool_]:
         """The sampled tokens; of those the last k, or the answer; of those the ones with content."""
         mask = sampled.copy()
         if self._args.answer_credit_tokens is not None:
             mask[np.flatnonzero(sampled)[: -self._args.answer_credit_tokens]] = False
-        elif self._credits_answer and sampled.any():
+        elif self._credits_answer and record.prior_mean is not None and sampled.any():
             mask = answer_mask(sampled)
         if self._args.credit_content_only:
             mask &= np.array([self._is_content(token) for token in completion_ids], dtype=bool)
