@@ -79,7 +79,7 @@ def _commands() -> Iterator[str]:
     seen: dict[Setting, str] = {}
     for name, parser in _COMMANDS.choices.items():
         flags = [_flag(action) for action in parser._actions if action.dest != "help"]
-        yield f"### martingale {name}\n\n{_sentence(COMMANDS[name])}\n"
+        yield f"### martingale {name}\n\n{_sentence(parser.description)}\n"
         yield from _table(f"martingale {name}", flags, seen)
 
 

@@ -1,1 +1,1 @@
-"""One module per command: flags in, a library call, output out."""
+"""The commands: flags in, a library call, output out."""

@@ -1,13 +1,13 @@
-"""Flags made from the declarations of settings."""
+"""What a command is, and flags made from the declarations of settings."""
 
 import json
 import shlex
-from argparse import ArgumentTypeError, Namespace
-from collections.abc import Collection, Iterator, Sequence
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from martingale_trl.data.file_format import FormatNeeded
 from martingale_trl.errors import MartingaleError
@@ -15,6 +15,11 @@ from martingale_trl.errors import MartingaleError
 T = TypeVar("T")
 
 _METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT"}
+
+
+class Command(NamedTuple):
+    add_arguments: Callable[[ArgumentParser], None]
+    run: Callable[[Namespace], None]
 
 
 def add_flags(group: Any, schema: Any, prefix: str = "", without: Collection[str] = ()) -> None:

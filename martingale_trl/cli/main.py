@@ -7,28 +7,28 @@ import re
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import redirect_stdout
-from importlib import import_module
+from pkgutil import resolve_name
 
 from martingale_trl import __version__
 from martingale_trl.cli.flags import showing_the_working_command
 from martingale_trl.errors import exit_on_error
 
-# Each is a module of this folder with `add_arguments(parser)` and `run(args)`.
+# Each one's place in this folder, and its summary. A place is a `Command`, or a module with the same names.
 COMMANDS = {
-    "measure": "sample a model, read its beliefs, score them and write a report",
-    "demo": "measure a small model's bias and train it away, on a CPU",
-    "init": "write a starter run.yaml and accelerate config",
-    "rollout": "sample a model on questions and read its beliefs",
-    "reread": "read stored traces again, with another read-out",
-    "check_reader": "test a judge or probe on traces whose beliefs are known",
-    "score": "the Martingale Score of a file of beliefs",
-    "compare": "compare two files of beliefs, paired by question",
-    "report": "write one self-contained HTML page",
-    "run": "rounds of rollout, training and evaluation; resumes when run again",
-    "sweep": "several arms of a run, each with several seeds",
-    "distill": "plant a bias in a model by fine-tuning",
-    "simulate": "two-agent studies: does an assistant entrench the one it talks to?",
-    "plan": "memory per GPU for a training config",
+    "measure": ("measure", "sample a model, read its beliefs, score them and write a report"),
+    "demo": ("demo", "measure a small model's bias and train it away, on a CPU"),
+    "init": ("init", "write a starter run.yaml and accelerate config"),
+    "rollout": ("reading:ROLLOUT", "sample a model on questions and read its beliefs"),
+    "reread": ("reading:REREAD", "read stored traces again, with another read-out"),
+    "check_reader": ("reading:CHECK_READER", "test a judge or probe on traces whose beliefs are known"),
+    "score": ("scoring:SCORE", "the Martingale Score of a file of beliefs"),
+    "compare": ("scoring:COMPARE", "compare two files of beliefs, paired by question"),
+    "report": ("report", "write one self-contained HTML page"),
+    "run": ("run:RUN", "rounds of rollout, training and evaluation; resumes when run again"),
+    "sweep": ("run:SWEEP", "several arms of a run, each with several seeds"),
+    "distill": ("studies:DISTILL", "plant a bias in a model by fine-tuning"),
+    "simulate": ("studies:SIMULATE", "two-agent studies: does an assistant entrench the one it talks to?"),
+    "plan": ("plan", "memory per GPU for a training config"),
 }
 
 
@@ -44,13 +44,13 @@ def build_parser(chosen: Collection[str]) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    for name, (place, summary) in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in chosen:
-            module = import_module(f"{__package__}.{name}")
-            module.add_arguments(command)
-            command.add_argument("--json", action="store_true", help="print JSON instead of a table")
-            command.set_defaults(run=module.run)
+            command = resolve_name(f"{__package__}.{place}")
+            command.add_arguments(subparser)
+            subparser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+            subparser.set_defaults(run=command.run)
     return parser
 
 
