@@ -23,27 +23,9 @@ def loading(what: str, name: str) -> Iterator[None]:
     try:
         with _one_notice_of_retries():
             yield
-    except MartingaleError:
-        raise
     except Exception as error:
-        from safetensors import SafetensorError
-
-        if is_out_of_memory(error):
+        if (advice := _advice(name, error)) is None:
             raise
-        if isinstance(error, RuntimeError) and "mismatch" in str(error):
-            raise MartingaleError(
-                f"cannot load {what} {name!r}. Its weights have other shapes than its model's config gives. "
-                "Check that an adapter is for this base. If it added tokens, resize the base's embeddings "
-                "and merge the adapter into it, or pass the loaded model."
-            ) from None
-        if isinstance(error, SafetensorError):
-            raise MartingaleError(
-                f"cannot load {what} {name!r}. Its weights are damaged ({error}). Fetch them again."
-            ) from None
-        advice = None if Path(name).is_dir() else _hub_advice(error)
-        if advice is None and not isinstance(error, OSError | ValueError | ImportError):
-            raise
-        advice = advice or f"Check its name and settings. ({' '.join(str(error).split())})"
         raise MartingaleError(f"cannot load {what} {name!r}. {advice}") from None
 
 
@@ -95,6 +77,27 @@ def _one_notice_of_retries() -> Iterator[None]:
         yield
     finally:
         _CLIENT_LOG.removeFilter(is_news)
+
+
+def _advice(name: str, error: Exception) -> str | None:
+    """None for a bug, and for an error that has a message of its own."""
+    from safetensors import SafetensorError
+
+    if isinstance(error, MartingaleError) or is_out_of_memory(error):
+        return None
+    if isinstance(error, RuntimeError) and "mismatch" in str(error):
+        return (
+            "Its weights have other shapes than its model's config gives. Check that an adapter is for this "
+            "base. If it added tokens, resize the base's embeddings and merge the adapter into it, or pass "
+            "the loaded model."
+        )
+    if isinstance(error, SafetensorError):
+        return f"Its weights are damaged ({error}). Fetch them again."
+    if not Path(name).is_dir() and (advice := _hub_advice(error)):
+        return advice
+    if isinstance(error, OSError | ValueError | ImportError):
+        return f"Check its name and settings. ({' '.join(str(error).split())})"
+    return None
 
 
 def _hub_advice(error: BaseException) -> str | None:
