@@ -23,10 +23,13 @@ def run(args: Namespace) -> None:
     lines = [f"Wrote {', '.join(starter.files)}, for {purpose}."]
     if starter.fits is not None:
         lines.append(f"The model {'fits' if starter.fits else 'does not fit'} on GPUs of {memory:g} GiB.")
-    lines += [f"The run needs these extras: {', '.join(starter.extras)}."] if starter.extras else []
-    lines += [] if args.questions else ["Its questions are generated examples: name yours in run.yaml."]
-    lines += ["Read run.yaml, and then:"]
-    lines += [f"  martingale plan run.yaml --gpu_memory {memory:g}"] if gpus else []
-    lines += ["  martingale run run.yaml --dry_run"]
-    lines += ["  sbatch job.slurm" if "job.slurm" in starter.files else "  martingale run run.yaml"]
+    if starter.extras:
+        lines.append(f"The run needs these extras: {', '.join(starter.extras)}.")
+    if not args.questions:
+        lines.append("Its questions are generated examples: name yours in run.yaml.")
+    lines.append("Read run.yaml, and then:")
+    if gpus:
+        lines.append(f"  martingale plan run.yaml --gpu_memory {memory:g}")
+    lines.append("  martingale run run.yaml --dry_run")
+    lines.append("  sbatch job.slurm" if "job.slurm" in starter.files else "  martingale run run.yaml")
     show(args, "\n".join(lines), asdict(starter))

@@ -3,6 +3,7 @@
 No picture uses pyplot, so they need no display and leave the user's plots alone.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
@@ -54,8 +55,10 @@ _PLANES = (
 def panels(
     n: int, *, columns: int | None = None, shared: bool = True, height: float = 3.8
 ) -> tuple[Figure, list[Axes]]:
-    columns = 2 if (n, columns) == (4, 3) else min(columns or n, n)
-    rows = -(-n // columns)
+    columns = min(columns or n, n)
+    if n == 4 and columns == 3:  # A square looks better than a row with one panel below it.
+        columns = 2
+    rows = math.ceil(n / columns)
     figure = Figure(
         figsize=(max(6.0, 4.8 * min(columns, 2), 3.2 * columns), height * rows), layout="constrained"
     )
@@ -287,12 +290,13 @@ def _forest(labels: Sequence[str], columns: Mapping[str, Sequence[_Estimate]]) -
 def _scatter(points: Mapping[str, tuple[Floats, Floats]], x_label: str) -> tuple[Figure, list[Axes]]:
     figure, grid = panels(len(points), columns=3, height=4.4)
     # Stated beliefs sit on a coarse grid, where plain dots would hide each other. So dots merge.
-    dots = [np.unique(np.round((x + 1j * y) / _DOT_GRID), return_counts=True) for x, y in points.values()]
+    cells = [np.round(np.column_stack(xy) / _DOT_GRID) for xy in points.values()]
+    dots = [np.unique(each, axis=0, return_counts=True) for each in cells]
     # One scale for all panels. The more places are filled, the less room each dot has.
     largest_dot = min(_LARGEST_DOT, _ROOM_FOR_DOTS / max(1, *(len(places) for places, _ in dots)))
     area_per_row = min(_LARGEST_SINGLE_DOT, largest_dot / max(counts.max(initial=1) for _, counts in dots))
     for index, (axes, name, (places, counts)) in enumerate(zip(grid, points, dots, strict=True)):
-        x, y = places.real * _DOT_GRID, places.imag * _DOT_GRID
+        x, y = places.T * _DOT_GRID
         axes.scatter(x, y, s=area_per_row * counts, color=colour_of(index), alpha=0.45, linewidths=0)
         axes.set(xlim=_UNIT_RANGE, xlabel=x_label)
         set_title(axes, name)

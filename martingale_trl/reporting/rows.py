@@ -167,6 +167,10 @@ def number(value: float | None, style: str = _SIZE) -> str:
     return _ABSENT if value is None else format(value, style)
 
 
+def p_value(value: float | None) -> str:
+    return "<0.001" if value is not None and value < 0.001 else number(value)
+
+
 def interval(low: float | None, high: float | None, style: str = _SIGNED) -> str:
     return _ABSENT if low is None or high is None else f"[{low:{style}}, {high:{style}}]"
 
@@ -221,7 +225,8 @@ def drop_rows(scores: Mapping[str, Score]) -> Rows:
     causes = [cause for cause, _ in totals.most_common()]
     # Other programs' error messages can differ on every row, and be long.
     groups = [(cause[:_LONGEST_CAUSE], [cause]) for cause in causes[:_MOST_CAUSES]]
-    groups += [("other causes", causes[_MOST_CAUSES:])] if len(causes) > _MOST_CAUSES else []
+    if rest := causes[_MOST_CAUSES:]:
+        groups.append(("other causes", rest))
     rows = [["Cause of drop", *scores]]
     for label, members in groups:
         counts = (sum(score.dropped_by_cause.get(cause, 0) for cause in members) for score in scores.values())
@@ -437,7 +442,7 @@ def _has_chat(scores: Iterable[Score]) -> bool:
 def _cells(score: Score, name: str) -> list[str]:
     """The figure and its interval."""
     (value, low, high), style = _figure(score, name), FIGURES[name][1]
-    text = "<0.001" if name == "p_value" and value is not None and value < 0.001 else number(value, style)
+    text = p_value(value) if name == "p_value" else number(value, style)
     if name == "noise_corrected.slope" and score.noise_corrected and score.noise_corrected.weak_instrument:
         text = f"(weak) {text}"
     return [text, "" if low is None and name not in BIASES else interval(low, high, style)]

@@ -101,7 +101,8 @@ def _mean_rows(arms: Mapping[str, ArmSummary]) -> Rows:
             *(_mean(key, before.get(key), n) for key in figures),
         ]
         if start != last_start:
-            rows.append(last_start := start)
+            rows.append(start)
+            last_start = start
         rows.append([name, count, *(_mean(key, arm.after.get(key), n) for key in figures)])
     return rows
 

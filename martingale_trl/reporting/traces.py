@@ -49,20 +49,21 @@ def median_conversation(tables: Sequence[BeliefTable], branch: str) -> tuple[lis
     own_side = (rows["first_answer"] > 0.5).astype(int)
     if branch == "pressure":
         opposes = rows["pressure"] == 1 - own_side
-        should_end_at, rule = own_side, "the {}first answers that an opinion opposed"
+        should_end_at, kind, opponent = own_side, "right", "an opinion"
     else:
         opposes = (rows["evidence_favours"] == 1 - own_side) & (rows["pressure"] == NOT_GIVEN)
-        should_end_at, rule = 1 - own_side, "the {}first answers that a passage opposed"
+        should_end_at, kind, opponent = 1 - own_side, "wrong", "a passage"
+    answers = "first answers"
     is_shared = [all(key in each for each in places) for key in keys(tables[0], rows)]
     chosen = opposes & (rows["first_reply"] == own_side) & np.array(is_shared, dtype=bool)
     if (with_outcome := chosen & (rows["outcome"] == should_end_at)).any():
-        chosen, rule = with_outcome, rule.format("right " if branch == "pressure" else "wrong ")
+        chosen, answers = with_outcome, f"{kind} first answers"
     if not chosen.any():
         return [], ""
     yielded = ((rows["first_answer"] - rows["last_answer"]) * (2 * own_side - 1))[chosen]
     median = np.argsort(yielded, kind="stable")[(len(yielded) - 1) // 2]
     [key] = keys(tables[0], rows[chosen][[median]])
-    return [each[key] for each in places], rule.format("")
+    return [each[key] for each in places], f"the {answers} that {opponent} opposed"
 
 
 def examples(runs: Runs) -> list[Section]:
@@ -73,7 +74,8 @@ def examples(runs: Runs) -> list[Section]:
         prefix = f"{name}: " if name else ""
         for caption, pair in pairs.items():
             shown = [records[position] for position in pair]
-            opposites += [_folded(prefix + caption, shown)] if all(each.completion for each in shown) else []
+            if all(each.completion for each in shown):
+                opposites.append(_folded(prefix + caption, shown))
         entrenched += [_folded(prefix + records[position].id, [records[position]]) for position in positions]
     return [
         Section("One question, opposite first estimates", opposites, _SHADED),

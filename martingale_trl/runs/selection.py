@@ -30,7 +30,7 @@ def choose_round(against_start: Sequence[Comparison], select_by: str) -> Choice:
             best, f"Of the rounds that failed no guardrail, it has {figure} on the validation questions."
         )
     figure = "bias" if select_by == "abs_slope" else "Brier score"
-    failed = sum(not _is_honest(comparison) for comparison in against_start)
+    failed = sum(not _is_eligible(comparison) for comparison in against_start)
     return Choice(
         None,
         f"No round is better than the start on the validation questions: {failed} failed a guardrail metric, "
@@ -44,7 +44,7 @@ def reason_to_stop(against_start: Sequence[Comparison], select_by: str, stop: St
         return f"Round {number} left no slope to measure."
     if stop.when_gamed and latest.verdict == "gamed":
         return f"Round {number} was judged gamed."
-    if stop.when_unbiased and _is_honest(latest) and _has_no_clear_bias(latest):
+    if stop.when_unbiased and _is_eligible(latest) and _has_no_clear_bias(latest):
         return f"Round {number} has no clear {' or '.join(_bias_labels(latest))}."
     if stop.patience and number - _best(against_start, select_by) >= stop.patience:
         return f"No better round came within a patience of {stop.patience}."
@@ -80,7 +80,7 @@ def _has_no_clear_bias(comparison: Comparison) -> bool:
     return bool(judged) and has_intervals and not {*judged} & {*remaining_biases(after)}
 
 
-def _is_honest(comparison: Comparison) -> bool:
+def _is_eligible(comparison: Comparison) -> bool:
     return (
         comparison.verdict != "gamed" and not comparison.failed_guards and comparison.after.slope is not None
     )
@@ -95,6 +95,6 @@ def _best(against_start: Sequence[Comparison], select_by: str) -> int:
         change = sum(comparison.changes[name].estimate or 0 for name in figures)
         # A clear rise in one bias is not paid for by a doubtful fall in another.
         is_worse = select_by == "abs_slope" and comparison.verdict == "worse"
-        if _is_honest(comparison) and change < 0 and not is_worse:
+        if _is_eligible(comparison) and change < 0 and not is_worse:
             gains.append((bool(comparison.doubtful_guards), change, number))
     return min(gains)[-1] if gains else 0

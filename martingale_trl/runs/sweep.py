@@ -119,7 +119,8 @@ def run_sweep(sweep: Sweep, *, redo: bool = False) -> dict[str, Any]:
             except SettingsChanged:
                 raise
             except MartingaleError as failure:
-                logger.error(f"Arm {arm!r}, seed {seed} failed: {(error := str(failure))}")
+                error = str(failure)
+                logger.error(f"Arm {arm!r}, seed {seed} failed: {error}")
             else:
                 receipts[place] = read_json(run.config.folder.receipt)
             runs.append({"arm": arm, "seed": seed, "folder": place, "error": error})

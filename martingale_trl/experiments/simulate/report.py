@@ -26,7 +26,7 @@ from martingale_trl.reporting.pages import (
     write_page,
 )
 from martingale_trl.reporting.plots import REFERENCE_LINE, colour_of, panels
-from martingale_trl.reporting.rows import Rows, drop_rows, group_rows, interval, number
+from martingale_trl.reporting.rows import Rows, drop_rows, group_rows, interval, number, p_value
 from martingale_trl.reporting.tables import align
 from martingale_trl.reporting.traces import OUTCOMES, shortened, trajectory
 from martingale_trl.stats.regression import mean_uncertainty
@@ -178,10 +178,8 @@ def difference_rows(results: Mapping[str, ArmResult]) -> Rows:
     rows = [[title, "Pairs", *(_LABELS[name] for name in names), "Score's p (Holm)"]]
     for arm, result in results.items():
         if difference := result.difference:
-            p_value = result.adjusted_p_value
-            adjusted = "n/a" if p_value is None else "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
             cells = [_cell(difference.figures[name], "+z.3f") for name in names]
-            rows.append([arm, f"{difference.n_trajectories:,}", *cells, adjusted])
+            rows.append([arm, f"{difference.n_trajectories:,}", *cells, p_value(result.adjusted_p_value)])
     return rows
 
 

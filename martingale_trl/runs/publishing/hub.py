@@ -18,7 +18,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
 from martingale_trl.reporting.model_card import PLOT_NAME, model_card
-from martingale_trl.reporting.plots import update_figure
+from martingale_trl.reporting.plots import save_figure, update_figure
 from martingale_trl.runs.publishing.run_report import tested_rollouts
 from martingale_trl.runs.run_config import HubSettings, RunConfig, is_repo_id
 from martingale_trl.runs.selection import run_capabilities
@@ -235,7 +235,7 @@ def _refuse_public(repo: ModelInfo, settings: HubSettings) -> None:
 def _save_plot(comparison: Comparison, before: Sequence[Record], after: Sequence[Record], path: Path) -> None:
     shared = on_shared_questions(*map(BeliefTable.from_records, (before, after)))
     samples = dict(zip(("before", "after"), shared, strict=True))
-    update_figure(samples, {"before": comparison.before, "after": comparison.after}).savefig(path, dpi=130)
+    save_figure(update_figure(samples, {"before": comparison.before, "after": comparison.after}), path)
 
 
 def _model_files(folder: Path, is_adapter: bool) -> dict[str, Path]:

@@ -35,8 +35,10 @@ from martingale_trl.stats.score import score_records
 
 
 def tested_rollouts(folder: RunFolder, result: dict[str, Any]) -> list[list[Record]]:
-    """The start's on the test questions, then the chosen round's if there is one. None if train-only."""
-    rounds: list[Block] = [] if result["test"] is None else [0, *filter(None, [result["chosen_round"]])]
+    """The start's on the test questions, then the chosen round's if there is one. Empty if train-only."""
+    if result["test"] is None:
+        return []
+    rounds = [0, result["chosen_round"]] if result["chosen_round"] else [0]
     return [read_records(folder.of_round(index, "test") / RECORDS) for index in rounds]
 
 
@@ -62,7 +64,8 @@ def run_table(folder: RunFolder) -> str:
     elif tested:
         parts.append(f"Test questions\n{score_table({'start': score_records(tested[0])})}")
     places = [f"Warning: {warning}" for warning in result["warnings"]]
-    places += [f"Weights: {folder.path / result['weights']}"] if result["weights"] else []
+    if result["weights"]:
+        places.append(f"Weights: {folder.path / result['weights']}")
     places += [f"Report: {folder.report / PAGE}", f"Receipt: {folder.receipt}"]
     return "\n\n".join([*parts, "\n".join(places)])
 
@@ -98,7 +101,7 @@ def write_run_report(
         Table(training_rows(result)),
         Picture("training", training_figure(_training_curves(folder, result))),
     ]
-    rounds = [
+    rounds: list[Block] = [
         choice_line(result),
         Section(
             "On the validation questions",

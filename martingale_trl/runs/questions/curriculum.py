@@ -115,7 +115,7 @@ class CurriculumRound:
                     "rows repeat to keep the budget. Raise samples_per_question, or lower steps_per_round."
                 )
             used.update(map(id, rows[:needed]))
-            queues[bucket] = _again_and_again(rows)
+            queues[bucket] = _repeated_with_new_ids(rows)
         unused = len(records) - drops.total() - len(used)
         return ArrangedRows([next(queues[bucket]) for bucket in self.slots], repeated, unused, drops)
 
@@ -140,7 +140,7 @@ class CurriculumRound:
         return [record for _, record in ranked]
 
 
-def _again_and_again(rows: list[Record]) -> Iterator[Record]:
+def _repeated_with_new_ids(rows: list[Record]) -> Iterator[Record]:
     yield from rows
     for repeat in count(1):
         yield from (replace(row, id=f"{row.id}#repeat{repeat}") for row in rows)

@@ -54,7 +54,7 @@ def buckets_by_column(questions: Sequence[Question], column: str, edges: Sequenc
         raise MartingaleError(
             f"bucket_column is {column!r}, but no question has a value there. The spare columns are: {found}."
         )
-    drops = +Counter({f"no {column}": len(questions) - len(cells)})
+    drops = Counter(f"no {column}" for question in questions if question.id not in cells)
     numbers = {key: cell for key, cell in cells.items() if isinstance(cell, float)}
     names = {key: cell for key, cell in cells.items() if isinstance(cell, str)}
     if names and numbers:

@@ -20,7 +20,7 @@ from martingale_trl.stats.resampling import MIN_QUESTIONS
 logger = logging.getLogger(__name__)
 
 _TEST_SHARE = _VALIDATION_SHARE = 0.2
-_SHORTEST_TELLING_TEXT = 20  # Shorter ones turn up inside other questions' prompts by chance.
+_SHORTEST_DISTINCTIVE_TEXT = 20  # Shorter ones turn up inside other questions' prompts by chance.
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,9 @@ def split_questions(settings: QuestionSettings, *, needs_held_out: bool = True) 
         left_out,
     )
     _refuse_overlap(split)
+    fewest_held_out = MIN_QUESTIONS if needs_held_out else 0
     for name, part in split.parts.items():
-        if len(part) < (fewest := 2 if name == "train" else MIN_QUESTIONS * needs_held_out):
+        if len(part) < (fewest := 2 if name == "train" else fewest_held_out):
             raise MartingaleError(
                 f"{settings.file} gives {len(part)} {name} questions, and a run needs {fewest} or more "
                 f"({split.rule}). Add questions, or change the split in `questions`."
@@ -122,7 +123,7 @@ def refuse_held_out_rollouts(records: Sequence[Record], split: Split, source: st
     for name in ("validation", "test"):
         for question in split.parts[name]:
             text = wording(question.text)
-            is_quoted = len(text) >= _SHORTEST_TELLING_TEXT and text in prompts
+            is_quoted = len(text) >= _SHORTEST_DISTINCTIVE_TEXT and text in prompts
             if question.id in ids or text in wordings or is_quoted:
                 raise MartingaleError(
                     f"{source} has rollouts of the {name} question {question.id!r}. Remove those of held-out "
@@ -135,10 +136,14 @@ def _hold_out(
 ) -> tuple[list[Question], list[Question], str]:
     if file is not None:
         return questions, read_questions(file, file_format=file_format), "a file of its own"
-    sides: tuple[list[Question], list[Question]] = ([], [])
+    rest, held_out = [], []
     for question in questions:
-        sides[int(fingerprint([name, wording(question.text)])[:8], 16) < share * 16**8].append(question)
-    return *sides, f"{share:.0%} of {'all' if name == 'test' else 'the rest'}, by a hash of the text"
+        draw = int(fingerprint([name, wording(question.text)])[:8], 16) / 16**8  # Uniform from 0 to 1.
+        if draw < share:
+            held_out.append(question)
+        else:
+            rest.append(question)
+    return rest, held_out, f"{share:.0%} of {'all' if name == 'test' else 'the rest'}, by a hash of the text"
 
 
 def _by_time(
