@@ -247,6 +247,16 @@ def test_a_gamed_round_is_not_pushed(finished, settings, tmp_path, monkeypatch, 
     assert hub.repos == {}
 
 
+@pytest.mark.parametrize(("readout", "reward"), [("guided", "critic"), ("self_report", "martingale")])
+def test_the_card_names_the_default_reward(finished, settings, tmp_path, monkeypatch, readout, reward):
+    config = read_config(write_config(tmp_path / "run.yaml", settings), RunConfig)
+    training = {key: value for key, value in config.training.items() if key != "reward_mode"}
+    config = replace(config, output_dir=str(finished), readout=readout, training=training)
+    with serving_hub(monkeypatch) as hub:
+        push_run(config, HubSettings("me/x"))
+    assert f"mode | {reward} |" in hub.repos["me/x"].files["README.md"].decode()
+
+
 def test_a_closed_output_does_not_cancel_the_push(finished, settings, tmp_path, calls, monkeypatch):
     def broken(*_):
         raise BrokenPipeError

@@ -75,7 +75,7 @@ def push_run(config: RunConfig, hub: HubSettings) -> str:
                 )
     # A starting adapter keeps its own LoRA settings, whatever the file says.
     used = {key: value for key, value in config.training.items() if not (config.adapter and "lora_" in key)}
-    method: dict[str, Any] = {"online": True} if config.online else {"reward_mode": "martingale"}
+    method: dict[str, Any] = {"online": True} if config.online else {"reward_mode": config.reward_mode}
     method |= used
     if config.curriculum:
         method |= asdict(config.curriculum)
