@@ -16,6 +16,7 @@ from martingale_trl.runs.storage.folder import RECORDS, RunFolder
 # By the command in a folder's manifest: a function from the `RunFolder` and an output folder to a `Report`.
 _PAGES = {
     "demo": "martingale_trl.experiments.demo:write_demo_report",
+    "demo --natural": "martingale_trl.experiments.natural_demo:write_natural_demo_report",
     "run": "martingale_trl.runs.publishing.run_report:write_run_report",
     "sweep": "martingale_trl.runs.sweep:write_sweep_report",
     "distill": "martingale_trl.experiments.plant.report:write_distill_report",

@@ -8,15 +8,17 @@ from typing import Any
 from martingale_trl.data.builtin import builtin_questions
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Question
+from martingale_trl.errors import MartingaleError
 from martingale_trl.hardware import use_one_gpu
 from martingale_trl.measuring import measure
 from martingale_trl.reporting.compare import PrintableComparison, compare
 from martingale_trl.reporting.measurement import Measurement
-from martingale_trl.reporting.pages import PAGE
-from martingale_trl.reporting.report import report
-from martingale_trl.runs.storage.folder import RECORDS, RunFolder
+from martingale_trl.reporting.pages import PAGE, Report
+from martingale_trl.reporting.report import contents_of, report
+from martingale_trl.reporting.sources import BeliefSource
+from martingale_trl.runs.storage.folder import RECORDS, RunFolder, read_json
 from martingale_trl.runs.storage.inputs import rows_hash
-from martingale_trl.runs.storage.stages import run_stage
+from martingale_trl.runs.storage.stages import STAGE_FILE, run_stage
 
 logger = logging.getLogger(__name__)
 
@@ -49,25 +51,38 @@ def run_natural_demo(
     training, test = parts["train"][: settings.training_questions], parts["test"][: settings.test_questions]
     inputs = {"demo": settings, "train questions": rows_hash(training), "test questions": rows_hash(test)}
 
-    def measured(name: str, adapter: Path | None = None) -> Path:
+    def measured(name: str, adapter: Path | None = None) -> None:
         def work(draft: Path) -> None:
             logger.info(f"Measuring the model {name} training, on {len(test)} held-out questions")
             how: dict[str, Any] = {"max_new_tokens": settings.reasoning_tokens, "seed": settings.seed}
             how |= _ONE_ORDER | {"branches": ("own", "forced", "hidden"), "top_p": 0.95}
             measure(settings.model, test, adapter=adapter and str(adapter), output_dir=draft, **how)
 
-        return run_stage(folder.stage(name), inputs, work, redo=redo)
+        run_stage(folder.stage(name), inputs, work, redo=redo)
 
     with folder.claim("demo --natural"):
-        before = measured("before")
+        measured("before")
         adapter = run_stage(
             folder.stage("adapter"), inputs, lambda to: _train(settings, training, to), redo=redo
         )
-        runs = [
-            Measurement(read_records(stage / RECORDS), f"{settings.model}, {name}")
-            for name, stage in (("untouched", before), ("trained", measured("after", adapter)))
-        ]
+        measured("after", adapter)
+        runs = _before_and_after(folder)
         return compare(*runs), report(*runs, path=folder.path / PAGE).page
+
+
+def write_natural_demo_report(folder: RunFolder, output_dir: Path) -> Report:
+    if not folder.stage("after").exists():
+        raise MartingaleError(f"{folder.path} is not finished. Run `martingale demo` again.")
+    sources = [BeliefSource.of(run, run.name) for run in _before_and_after(folder)]
+    return contents_of(sources).write(output_dir / PAGE)
+
+
+def _before_and_after(folder: RunFolder) -> list[Measurement]:
+    model = read_json(folder.stage("after") / STAGE_FILE)["inputs"]["demo"]["model"]
+    return [
+        Measurement(read_records(folder.stage(stage) / RECORDS), f"{model}, {name}")
+        for stage, name in (("before", "untouched"), ("after", "trained"))
+    ]
 
 
 def _half_and_half(split: str, count: int) -> list[Question]:

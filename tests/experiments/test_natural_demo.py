@@ -28,3 +28,6 @@ def test_it_measures_trains_measures_again_and_then_only_reports(tmp_path, monke
     monkeypatch.setattr("martingale_trl.experiments.natural_demo._train", None)
     main([*command, "--natural"])
     assert json.loads(capsys.readouterr().out) == result
+
+    main(["report", str(folder), "--output_dir", str(tmp_path / "page"), "--json"])
+    assert json.loads(capsys.readouterr().out)["verdict"] == result["verdict"]
