@@ -324,4 +324,5 @@ def loss_settings(args: MartingaleConfig) -> LossSettings:
 def round_settings(args: MartingaleConfig) -> dict[str, Any]:
     """Those that a trainer uses as it is built, so that a later change would reach only part of the loss."""
     ours = {each.name for each in fields(args)} - {each.name for each in fields(SFTConfig)}
+    ours.remove("save_rounded_weights")  # An older checkpoint sets it, after the trainer is built.
     return {name: getattr(args, name) for name in sorted(ours | {"max_length"})}
