@@ -16,6 +16,9 @@ from martingale_trl.data.file_format import FormatNeeded
 from martingale_trl.data.records import Message, Prompt
 from martingale_trl.errors import MartingaleError
 
+Reader = Callable[[Any, str], Any]
+"""Takes a cell and its column's name."""
+
 MAX_NESTING = 32
 """Levels of lists and objects inside one cell."""
 NESTED_TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels; flatten or remove them"
@@ -26,6 +29,7 @@ _NUMBER = re.compile(r"([-+]?(?:\d{1,40}(?:\.\d{0,400})?|\.\d{1,400})(?:e[-+]?\d
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _QUOTED_ITEMS = re.compile(rf"(?:(?:{_QUOTED.pattern})[,\s]*+)++")
 _FRACTION = re.compile(r"-?0[.,]\d+")
+_FALSE = ("false", "no", "0", "0.0")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 show = reprlib.repr
@@ -86,9 +90,7 @@ def to_percent(value: Any, column: str, lowest: float = 0.0) -> float | None:
     raise MartingaleError(f"`{column}` is {show(value)}, but a percentage lies between 0 and 100; correct it")
 
 
-def to_beliefs(
-    value: Any, column: str, to_belief: Callable[[Any, str], float | None] = to_probability
-) -> list[float | None] | None:
+def to_beliefs(value: Any, column: str, to_belief: Reader = to_probability) -> list[float | None] | None:
     if type(value) is list and to_belief is to_probability:
         # Nearly every list is fine as it stands, and a file may hold millions.
         for item in value:
@@ -124,23 +126,29 @@ def to_id(value: Any, column: str) -> str | None:
     return None if not name or name in _GAP_MARKS else name
 
 
-def to_list(value: Any, column: str) -> list[Any] | None:
-    """A list, or one written into a cell: `[0.2, 0.4]`, `['Yes', 'No']`, `0,2; 0,4` or `0.2 0.4`."""
-    if isinstance(value, list):
-        return value
+def as_list(value: Any) -> Any:
+    """A list, also from JSON or as Python prints one. Any other cell, such as `[1] A source`, stays."""
     if isinstance(value, tuple):
         return list(value)
     if getattr(value, "ndim", None) == 1:
         return value.tolist()
+    if not isinstance(value, str) or not value.lstrip().startswith("["):
+        return value
+    decoded = decode_json(value)
+    return decoded if isinstance(decoded, list) else _printed_texts(value) or value
+
+
+def to_list(value: Any, column: str) -> list[Any] | None:
+    """A list, or one written into a cell: `[0.2, 0.4]`, `['Yes', 'No']`, `0,2; 0,4` or `0.2 0.4`."""
+    if isinstance(value := as_list(value), list):
+        return value
     if is_empty(value):
         return None
     if not isinstance(value, str):
         raise MartingaleError(f"`{column}` is {show(value)}, but it must be a list")
-    if isinstance(decoded := decode_json(value), list):
-        return decoded
-    inner = value.strip().removeprefix("[").removesuffix("]").strip()
-    if texts := printed_texts(value):
+    if texts := _printed_texts(value):
         return texts
+    inner = value.strip().removeprefix("[").removesuffix("]").strip()
     # "0,2 0,4" has decimal commas; in "0.2,0.4" and "New York,Rome" the commas separate.
     has_spaced_numbers = " " in inner and ("," not in inner or re.search(r"\d,\d", inner))
     commas = ", " if ", " in inner else None if has_spaced_numbers else ","
@@ -148,7 +156,7 @@ def to_list(value: Any, column: str) -> list[Any] | None:
     return [item.strip().strip("'\"") for item in inner.split(separator)]
 
 
-def printed_texts(cell: str) -> list[str] | None:
+def _printed_texts(cell: str) -> list[str] | None:
     """A list of texts as Python or NumPy prints it. They may hold commas."""
     inner = cell.strip().removeprefix("[").removesuffix("]").strip()
     if _QUOTED_ITEMS.fullmatch(inner):
@@ -159,7 +167,7 @@ def printed_texts(cell: str) -> list[str] | None:
 
 def to_error(value: Any, column: str) -> str | None:
     spelled = str(value).strip().lower()
-    if is_empty(value) or spelled in ("false", "no", "0", "0.0", "[]"):
+    if is_empty(value) or spelled in (*_FALSE, "[]"):
         return None
     if _FRACTION.fullmatch(spelled):
         raise MartingaleError(
@@ -170,13 +178,29 @@ def to_error(value: Any, column: str) -> str | None:
     return value if isinstance(value, str) else f"error: {value}"
 
 
-def _list_reader(fits: Callable[[list[Any]], bool], wanted: str) -> Callable[[Any, str], list[Any] | None]:
-    def read(value: Any, column: str) -> list[Any] | None:
-        if (items := to_list(value, column)) and not fits(items):
-            raise MartingaleError(f"`{column}` is {show(value)}, but it must hold {wanted}")
-        return items
+def _checked(read: Reader, fits: Callable[[Any], bool], wanted: str) -> Reader:
+    """`read`, for a column that takes only some of its values."""
 
-    return read
+    def read_and_check(value: Any, column: str) -> Any:
+        result = read(value, column)
+        if result not in (None, []) and not fits(result):
+            raise MartingaleError(f"`{column}` is {show(value)}, but it must hold {wanted}")
+        return result
+
+    return read_and_check
+
+
+def _to_whole(value: Any, column: str) -> float | None:
+    number = to_number(value, column)
+    return int(number) if number is not None and number.is_integer() else number
+
+
+def _to_belief_lists(value: Any, column: str) -> list[Any] | None:
+    return [to_probabilities(item, column) or [] for item in to_list(value, column) or ()] or None
+
+
+def _are_distributions(rows: list[list[float]]) -> bool:
+    return all(len(row) == len(rows[0]) and abs(sum(row) - 1) <= 0.02 for row in rows)
 
 
 def _are_ids(items: list[Any]) -> bool:
@@ -187,59 +211,24 @@ def _is_span(item: Any) -> bool:
     return isinstance(item, list | tuple) and len(item) == 2 and _are_ids([*item]) and item[0] <= item[1]
 
 
-to_token_ids = _list_reader(_are_ids, "token ids, which are whole numbers from 0 up")
-to_logprobs = _list_reader(lambda items: set(map(type, items)) <= {float, int}, "one number for each token")
-to_mask = _list_reader(lambda items: all(item in (0, 1) for item in items), "0 or 1 for each token")
-to_spans = _list_reader(lambda items: all(map(_is_span, items)), "[start, end] pairs")
+to_token_ids = _checked(to_list, _are_ids, "token ids, which are whole numbers from 0 up")
+to_logprobs = _checked(to_list, lambda items: {*map(type, items)} <= {float, int}, "a number for each token")
+to_mask = _checked(to_list, lambda items: all(item in (0, 1) for item in items), "0 or 1 for each token")
+to_spans = _checked(to_list, lambda items: all(map(_is_span, items)), "[start, end] pairs")
+to_side = _checked(_to_whole, lambda side: side in (0, 1), "1 for the first option or 0 for the second")
+to_position = _checked(_to_whole, lambda at: _are_ids([at]), "an option's position, counted from 0")
+to_temperature = _checked(to_number, lambda number: number >= 0, "a temperature, which is 0 or more")
+to_probabilities = _checked(to_beliefs, lambda numbers: None not in numbers, "probabilities with no gap")
+to_distributions = _checked(_to_belief_lists, _are_distributions, "lists of one length that each sum to 1")
 
 
 def to_flag(value: Any, column: str) -> bool:
     spelled = str(value).strip().lower()
     if spelled in ("true", "yes", "1", "1.0"):
         return True
-    if is_empty(value) or spelled in ("false", "no", "0", "0.0"):
+    if is_empty(value) or spelled in _FALSE:
         return False
     raise MartingaleError(f"`{column}` is {show(value)}, but it must be true or false")
-
-
-def to_side(value: Any, column: str) -> int | None:
-    side = to_number(value, column)
-    if side not in (None, 0, 1):
-        raise MartingaleError(
-            f"`{column}` is {show(value)}; write 1 for the first option or 0 for the second"
-        )
-    return None if side is None else int(side)
-
-
-def to_position(value: Any, column: str) -> int | None:
-    position = to_number(value, column)
-    if position is not None and (position < 0 or not position.is_integer()):
-        raise MartingaleError(f"`{column}` is {show(value)}; write an option's position, counted from 0")
-    return None if position is None else int(position)
-
-
-def to_probabilities(value: Any, column: str) -> list[float | None] | None:
-    """A list with no gaps."""
-    numbers = to_beliefs(value, column)
-    if numbers and None in numbers:
-        raise MartingaleError(f"`{column}` is {show(value)}, which has a gap; give every probability")
-    return numbers
-
-
-def to_distributions(value: Any, column: str) -> list[Any] | None:
-    rows = [to_probabilities(item, column) or [] for item in to_list(value, column) or ()]
-    if any(len(row) != len(rows[0]) or abs(sum(filter(None, row)) - 1) > 0.02 for row in rows):
-        raise MartingaleError(
-            f"`{column}` is {show(value)}, but it must hold lists of one length that each sum to 1"
-        )
-    return rows or None
-
-
-def to_temperature(value: Any, column: str) -> float | None:
-    temperature = to_number(value, column)
-    if temperature is not None and temperature < 0:
-        raise MartingaleError(f"`{column}` is {show(value)}, but a temperature is 0 or more")
-    return temperature
 
 
 def to_prompt(value: Any, column: str) -> Prompt | None:
@@ -287,17 +276,16 @@ def _to_message(value: Any, column: str) -> Message:
     return {"role": message["role"]} | message | {"content": "".join(part["text"] for part in parts)}
 
 
-def decode_json(text: str) -> Any:
-    """The list or object that a text cell spells, or else the text itself."""
-    spelled = text.strip()
-    if not spelled.startswith(("[", "{")):
-        return text
+def decode_json(value: Any) -> Any:
+    """The list or object that a text cell spells, or else the cell itself."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
     try:
-        return json.loads(spelled)
+        return json.loads(value.strip())
     except RecursionError:
         raise MartingaleError(NESTED_TOO_DEEP) from None
     except ValueError:
-        return text
+        return value
 
 
 def check_nesting(value: dict[str, Any] | list[Any], levels: int = MAX_NESTING) -> None:

@@ -89,7 +89,7 @@ def read_metadata(row: Cells, packed: list[str], others: list[str]) -> dict[str,
     for column in packed:
         if row[column] == "{}":
             continue
-        value = decode_json(row[column]) if isinstance(row[column], str) else row[column]
+        value = decode_json(row[column])
         if isinstance(value, dict):
             metadata.update(value)
         elif not is_empty(value):

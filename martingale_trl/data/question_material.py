@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from martingale_trl.data.cells import decode_json, is_empty, printed_texts, show, to_prompt
+from martingale_trl.data.cells import as_list, is_empty, show, to_prompt
 from martingale_trl.data.columns import Cells, Columns, plain_name, read_field
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.records import PASSAGE_COLUMNS, Message, Question
@@ -33,7 +33,7 @@ def with_material(metadata: dict[str, Any], row: Cells, named: dict[str, list[st
             value = read_field(row, named[field], reader)
         elif field == "evidence" and sum(map(len, found.values())) == len(spellings) == 1 and not named:
             # Stored runs know their questions by a hash, which covers this column's spelling and its gaps.
-            result[spellings[0]] = _listed(metadata[spellings[0]])
+            result[spellings[0]] = as_list(metadata[spellings[0]])
             continue
         else:
             value = read_field({key: result.pop(key) for key in spellings}, spellings, reader)
@@ -75,18 +75,8 @@ def _chars(value: Any) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def _listed(value: Any) -> Any:
-    """A table holds a list as JSON, or as Python prints it. Other text, such as `[1] A source`, stays."""
-    if isinstance(value, tuple) or getattr(value, "ndim", None) == 1:
-        return list(value)
-    if not isinstance(value, str) or not value.strip().startswith("["):
-        return value
-    decoded = decode_json(value)
-    return decoded if isinstance(decoded, list) else printed_texts(value) or value
-
-
 def _to_passages(value: Any, column: str) -> str | list[str] | None:
-    value = _listed(value)
+    value = as_list(value)
     passages = [each for each in (value if isinstance(value, list) else [value]) if not is_empty(each)]
     if not all(isinstance(each, str) for each in passages):
         raise MartingaleError(
@@ -99,7 +89,7 @@ def _to_passages(value: Any, column: str) -> str | list[str] | None:
 
 
 def _to_messages(value: Any, column: str) -> list[Message] | None:
-    value = _listed(value)
+    value = as_list(value)
     if is_empty(value):
         return None
     if not isinstance(value, list):

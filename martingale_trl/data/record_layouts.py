@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
 from martingale_trl.data.cells import (
+    Reader,
     decode_json,
     is_empty,
     show,
@@ -54,8 +55,6 @@ QUESTION_ID_COLUMNS = ("question_id", "problem_id", "qid")
 OUTCOME_COLUMNS = ("outcome", "y", "y_resolve", "resolution")
 FIRST_WORDS = ("prior", "initial", "before", "pre", "first", "start")
 LAST_WORDS = ("posterior", "final", "after", "post", "last", "end")
-
-Reader = Callable[[Any, str], Any]
 
 # Each field of Record that needs nothing but its own cell: its reader, then its other names.
 _FIELDS: dict[str, tuple[Reader, tuple[str, ...]]] = {
@@ -359,7 +358,7 @@ def _refuse_gaps_in_ids(id_sources: dict[str, int]) -> None:
 
 
 def _to_measurement(value: Any, column: str) -> dict[str, Any] | None:
-    decoded = decode_json(value) if isinstance(value, str) else value
+    decoded = decode_json(value)
     if not (isinstance(decoded, dict) or is_empty(decoded)):
         raise MartingaleError(f"`{column}` is {show(value)}, but it must be a JSON object; rename the column")
     return decoded if isinstance(decoded, dict) else None
