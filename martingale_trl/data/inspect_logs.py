@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from martingale_trl.data.text_files import reading
 from martingale_trl.errors import MartingaleError
 from martingale_trl.extras import require_extra
 
@@ -22,13 +23,8 @@ def inspect_log_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
     require_extra("inspect", needed_by=f"{name}, an Inspect log,")
     from inspect_ai.log import read_eval_log
 
-    try:
-        with path.open("rb") as file:
-            log = read_eval_log(file, format="eval" if path.suffix == ".eval" else "json")
-    except Exception as error:  # those of its zip, zstd and JSON readers share no base class
-        raise MartingaleError(
-            f"{name}: not a readable Inspect log ({str(error)[:200]}); copy it again"
-        ) from None
+    with reading(name, "readable Inspect log", "copy it again"), path.open("rb") as file:
+        log = read_eval_log(file, format="eval" if path.suffix == ".eval" else "json")
     samples = log.samples or []
     if not any(RECORDS_KEY in sample.store for sample in samples):
         raise MartingaleError(

@@ -19,7 +19,7 @@ from martingale_trl.data.cells import show
 from martingale_trl.data.columns import Cells, Columns, plain_name
 from martingale_trl.data.file_format import FileFormat
 from martingale_trl.data.inspect_logs import inspect_log_rows, is_json_log
-from martingale_trl.data.text_files import Source
+from martingale_trl.data.text_files import Source, reading
 from martingale_trl.data.text_rows import text_rows, workbook_rows
 from martingale_trl.errors import MartingaleError
 from martingale_trl.hub_errors import loading
@@ -211,13 +211,9 @@ def _parquet_dataset(path: Path, name: str) -> Any:
     import datasets
     import pyarrow.parquet
 
-    try:
+    with reading(name, "readable Parquet file", "copy or write it again"):
         # Without a fingerprint, `datasets` would hash the whole table.
         return datasets.Dataset(pyarrow.parquet.ParquetFile(path).read(), fingerprint="parquet")
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise MartingaleError(
-            f"{name}: not a readable Parquet file ({error}); copy or write it again"
-        ) from None
 
 
 def _saved_dataset(folder: Path, name: str) -> Any:
@@ -225,10 +221,8 @@ def _saved_dataset(folder: Path, name: str) -> Any:
         raise MartingaleError(f"{name} is a folder, but not one written by `save_to_disk`; name a file in it")
     import datasets
 
-    try:
+    with reading(name, "readable saved data set", "save it again"):
         return datasets.load_from_disk(str(folder))
-    except (OSError, ValueError, KeyError, IndexError) as error:
-        raise MartingaleError(f"{name}: not a readable saved data set ({error}); save it again") from None
 
 
 def _hub_dataset(repository: str, split: str | None) -> Any:
@@ -239,17 +233,10 @@ def _hub_dataset(repository: str, split: str | None) -> Any:
         )
     import datasets
 
-    try:
-        with loading("the data set", repository):
-            # Without the prefix, a local folder of that name would be read in its place.
-            return datasets.load_dataset(HUB_PREFIX + repository, split=split)
-    except MartingaleError:
-        raise
-    except Exception as error:  # the builders' errors share no base class
-        raise MartingaleError(
-            f"{repository}: the Hub data set cannot be read ({error.__cause__ or error}); "
-            "download its file, and give that"
-        ) from None
+    fix = "download its file, and give that"
+    with reading(repository, "readable Hub data set", fix), loading("the data set", repository):
+        # Without the prefix, a local folder of that name would be read in its place.
+        return datasets.load_dataset(HUB_PREFIX + repository, split=split)
 
 
 def _check_only_split(name: str, split: str | None) -> None:

@@ -41,6 +41,19 @@ def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[Te
         ) from None
 
 
+@contextmanager
+def reading(name: str, kind: str, fix: str) -> Iterator[None]:
+    """Around a library's reader, whose errors (of zip, XML, Arrow and so on) share no base class."""
+    try:
+        yield
+    except MartingaleError:
+        raise
+    except Exception as error:
+        raise MartingaleError(
+            f"{name}: not a {kind} ({str(error.__cause__ or error)[:200]}); {fix}"
+        ) from None
+
+
 def _encoding_of(path: Path, name: str) -> str:
     with path.open("rb") as file:
         # Words of plain ASCII would only outvote the others.

@@ -12,19 +12,19 @@
 import csv
 import json
 import re
-import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime, time
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 
 from martingale_trl.data.cells import NESTED_TOO_DEEP
 from martingale_trl.data.columns import plain_name
-from martingale_trl.data.text_files import open_text
+from martingale_trl.data.text_files import open_text, reading
 from martingale_trl.errors import MartingaleError
 
 MAX_ROW_CHARS = 32 * 2**20
@@ -86,8 +86,7 @@ def workbook_rows(
         raise MartingaleError(f"{name} has the sheets {', '.join(sheets)}; choose one with `--split`")
     for title in [sheet] if sheet in sheets else known:
         skipped = ranks[title].index(max(ranks[title]))
-        lines = islice(enumerate(sheets[title], 1), skipped, None)
-        yield from _table_rows(((line, cells) for line, cells in lines if "".join(cells).strip()), name)
+        yield from _table_rows(islice(enumerate(sheets[title], 1), skipped, None), name)
 
 
 def _sheets(path: Path, name: str) -> dict[str, list[list[str]]]:
@@ -95,20 +94,21 @@ def _sheets(path: Path, name: str) -> dict[str, list[list[str]]]:
     import openpyxl
 
     sheets = {}
-    try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it lacks
-            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_DOCUMENT_BYTES:
-                raise ValueError(f"it unpacks to more than {MAX_DOCUMENT_BYTES:,} bytes")
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # Some programs state them wrongly.
-                rows = [[*map(_cell_text, cells)] for cells in sheet.iter_rows(values_only=True)]
-                if sheet.sheet_state == "visible" and any(map(any, rows)):
-                    width = max(map(len, rows))
-                    sheets[sheet.title] = [cells + [""] * (width - len(cells)) for cells in rows]
-    except Exception as error:  # those of its zip and XML readers share no base class
-        raise MartingaleError(
-            f"{name}: not a readable .xlsx workbook ({error}); save it as CSV, or unpack an archive"
-        ) from None
+    fix = "save it as CSV, or unpack an archive"
+    # openpyxl warns of styles that it lacks.
+    with (
+        reading(name, "readable .xlsx workbook", fix),
+        path.open("rb") as file,
+        catch_warnings(action="ignore"),
+    ):
+        if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"it unpacks to more than {MAX_DOCUMENT_BYTES:,} bytes")
+        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+            sheet.reset_dimensions()  # Some programs state them wrongly.
+            rows = [[*map(_cell_text, cells)] for cells in sheet.iter_rows(values_only=True)]
+            if sheet.sheet_state == "visible" and any(map(any, rows)):
+                width = max(map(len, rows))
+                sheets[sheet.title] = [cells + [""] * (width - len(cells)) for cells in rows]
     return sheets
 
 
@@ -131,12 +131,8 @@ def _json_lines(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
         text = text.strip().lstrip("\ufeff")
         if not text:
             continue
-        value = _parse_json(text, name, line)
-        if type(value) is dict and "data" not in value and "saved_content" not in value:
-            yield line, value
-        else:
-            for row in _unwrap(value):
-                yield line, row
+        for row in _unwrap(_parse_json(text, name, line)):
+            yield line, row
 
 
 def _parse_json(text: str, name: str, first_line: int) -> Any:
@@ -156,26 +152,29 @@ def _parse_json(text: str, name: str, first_line: int) -> Any:
     )
 
 
-def _unwrap(value: Any) -> Iterator[Any]:
+def _unwrap(value: Any) -> Iterable[Any]:
     while isinstance(value, dict) and value.keys() <= _WRAPPER_KEYS:
         content = value.get("saved_content", value.get("data"))
         if not isinstance(content, list | dict):
             break
         value = content
     if not isinstance(value, list):
-        yield value
-        return
+        return (value,)
     # Each row is let go once it is read, so a large document is not held beside all of its records.
     value.reverse()
-    while value:
-        yield value.pop()
+    return (value.pop() for _ in range(len(value)))
 
 
 def _table_rows(lines: Iterator[tuple[int, list[str]]], name: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row with its first line, from cells that start with the header."""
+    lines = (each for each in lines if "".join(each[1]).strip())
     line, header_cells = next(lines, (1, []))
     header = [cell.strip() for cell in header_cells]
-    _check_header(header, f"{name}, line {line}")
+    for column, count in Counter(filter(None, header)).items():
+        if count > 1:
+            raise MartingaleError(
+                f"{name}, line {line}: {count} columns are named `{column}`; rename all but one"
+            )
     summary_labels: Counter[str] = Counter()
     footer: dict[str, int] = {}
     for line, cells in lines:
@@ -202,7 +201,7 @@ def _table_rows(lines: Iterator[tuple[int, list[str]]], name: str) -> Iterator[t
 def _cells_by_line(
     lines: Iterator[str], name: str, key_columns: Collection[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    """The header, which is found by `key_columns`, and every row below it that is not empty."""
+    """The header, which is found by `key_columns`, and every row below it."""
     # The limit is one for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     top = []
@@ -234,8 +233,7 @@ def _cells_by_line(
                     f"{name}, lines {line} to {following - 1}: a quoted cell holds what look like rows; "
                     "remove the quotes if they are stray, or else save the file as JSON Lines or .xlsx"
                 )
-            if "".join(cells).strip():
-                yield line, cells
+            yield line, cells
             line = following
     except csv.Error as error:
         cause = _ROW_TOO_LONG if "field limit" in str(error) else f"the quoting is broken ({error})"
@@ -264,12 +262,6 @@ def _header_rank(cells: list[str], key_columns: Collection[str]) -> tuple[int, i
     names = {plain_name(cell) for cell in cells} - {""}
     has_number = any(re.fullmatch(r"[\d.,%]+", name) for name in names)  # as in the row `q1,prior,0.2`
     return max(len(names & wanted) - has_number, 0), min(len(names), 2)
-
-
-def _check_header(header: list[str], place: str) -> None:
-    for column, count in Counter(header).items():
-        if column and count > 1:
-            raise MartingaleError(f"{place}: {count} columns are named `{column}`; rename all but one")
 
 
 def _check_width(cells: list[str], header: list[str], place: str) -> None:
