@@ -51,21 +51,20 @@ def read_questions(
     """
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "questions"
     rows = _rows(source, name, split, resolutions, file_format)
-    drafts = _drafts(rows, name, file_format)
-    _refuse_mostly_open_questions(drafts, name)
+    results = _drafts(rows, name, file_format)
+    _refuse_mostly_open_questions(results, name)
+    left_out = Counter(result for result in results if isinstance(result, str))
+    drafts = {number: result for number, result in enumerate(results, 1) if isinstance(result, Draft)}
     _refuse_partly_readable_labels(drafts, name)
-    usable = [draft for draft in drafts if isinstance(draft, Draft)]
-    codings = fitting_codings(usable)
-    left_out = Counter(draft for draft in drafts if isinstance(draft, str))
-    by_row = {}
-    for number, draft in enumerate(drafts, 1):
+    codings = fitting_codings(drafts.values())
+    finished = []
+    for number, draft in drafts.items():
         try:
-            if isinstance(draft, Draft):
-                by_row[number] = draft.finished(right_position(draft, codings))
+            finished.append(draft.finished(right_position(draft, codings)))
         except MartingaleError as error:
             raise MartingaleError(f"{name}, row {number}: {error}") from None
     questions: dict[str, Question] = {}
-    for number, question in zip(by_row, _with_ids([*by_row.values()]), strict=True):
+    for number, question in zip(drafts, _with_ids(finished), strict=True):
         if question.id not in questions:
             questions[question.id] = question
         elif question == questions[question.id]:
@@ -82,7 +81,7 @@ def read_questions(
         raise MartingaleError(message)
     if left_out:
         logger.warning("%s: read %d questions; %s", name, len(questions), describe_drops(left_out))
-    _log_how_it_was_read(name, usable, codings)
+    _log_how_it_was_read(name, [*drafts.values()], codings)
     return list(questions.values())
 
 
@@ -164,12 +163,11 @@ def _refuse_mostly_open_questions(drafts: list[Draft | str], name: str) -> None:
         )
 
 
-def _refuse_partly_readable_labels(drafts: list[Draft | str], name: str) -> None:
+def _refuse_partly_readable_labels(drafts: dict[int, Draft], name: str) -> None:
     """A column such as `label` holds the answers of all its rows, or of none."""
-    by_row = {number: draft for number, draft in enumerate(drafts, 1) if isinstance(draft, Draft)}
-    answered = [draft.positions for draft in by_row.values() if draft.positions]
+    answered = [draft.positions for draft in drafts.values() if draft.positions]
     has_a_no = any(1 in positions.values() for positions in answered)
-    for number, draft in by_row.items() if answered else ():
+    for number, draft in drafts.items() if answered else ():
         fault = draft.fault
         if draft.is_minus_one and not has_a_no:
             fault = (
