@@ -91,13 +91,6 @@ def to_percent(value: Any, column: str, lowest: float = 0.0) -> float | None:
 
 
 def to_beliefs(value: Any, column: str, to_belief: Reader = to_probability) -> list[float | None] | None:
-    if type(value) is list and to_belief is to_probability:
-        # Nearly every list is fine as it stands, and a file may hold millions.
-        for item in value:
-            if type(item) is not float or not 0.0 <= item <= 1.0:
-                break
-        else:
-            return value.copy() or None
     return [to_belief(item, column) for item in to_list(value, column) or ()] or None
 
 

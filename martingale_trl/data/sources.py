@@ -49,8 +49,7 @@ def source_rows(
     if name and path.is_dir():
         return memory_rows(_saved_dataset(path, name), name, split, file_format)
     if name and path.exists():
-        read = partial(_file_rows, name=name, split=split, key_columns=key_columns, file_format=file_format)
-        return read(path) if path.is_file() else _rows_of_a_copy(path.open("rb"), "input", name, read)
+        return _file_rows(path, name, split, key_columns, file_format)
     could_be_hub = isinstance(source, str) and _HUB_NAME.fullmatch(name)
     if name.startswith(HUB_PREFIX) or (
         could_be_hub and not _FILE_SUFFIX.search(name) and not _similar_names(path.parent, folders_only=True)
@@ -127,10 +126,12 @@ def convert_rows(
 def _file_rows(
     path: Path, name: str, split: str | None, key_columns: Collection[str], file_format: FileFormat
 ) -> LocatedRows:
+    read = partial(_file_rows, name=name, split=split, key_columns=key_columns, file_format=file_format)
+    if not path.is_file():
+        return _rows_of_a_copy(path.open("rb"), "input", name, read)
     with path.open("rb") as file:
         head = file.read(4)
     if head.startswith(b"\x1f\x8b"):
-        read = partial(_file_rows, name=name, split=split, key_columns=key_columns, file_format=file_format)
         return _rows_of_a_copy(gzip.open(path), path.stem, name, read)
     key_columns = [*key_columns, *file_format.named_columns()]
     if head == b"PK\x03\x04" and path.suffix != ".eval":

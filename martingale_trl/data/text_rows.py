@@ -35,7 +35,6 @@ MAX_TITLE_LINES = 50
 
 _ROW_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _WRAPPER_KEYS = frozenset(["metadata", "_metadata", "saved_content", "data"])
-_decode = json.JSONDecoder().raw_decode  # On short lines, `json.loads` takes twice as long.
 
 _DELIMITERS = ",;\t|"
 _SUMMARY_LABELS = frozenset({"total", "sum", "average", "avg", "mean", "median", "sd", "std", "stdev"})
@@ -137,10 +136,7 @@ def _json_lines(lines: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
 
 def _parse_json(text: str, name: str, first_line: int) -> Any:
     try:
-        value, end = _decode(text)
-        if end != len(text):
-            raise json.JSONDecodeError("Extra data", text, end)
-        return value
+        return json.loads(text)
     except json.JSONDecodeError as error:
         place, cause = f"{name}, line {first_line + error.lineno - 1}", f"{error.msg}, column {error.colno}"
     except (ValueError, RecursionError) as error:
