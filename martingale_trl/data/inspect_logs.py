@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 RECORDS_KEY = "martingale_records"
 """In a sample's store: its records, as the rows of a records file."""
+_KIND_OF_ROW = ("readout", "branch", "first_reply", "pressure", "passages")
 
 
 def is_json_log(value: Any) -> bool:
@@ -26,16 +28,22 @@ def inspect_log_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
     with reading(name, "readable Inspect log", "copy it again"), path.open("rb") as file:
         log = read_eval_log(file, format="eval" if path.suffix == ".eval" else "json")
     samples = log.samples or []
-    if not any(RECORDS_KEY in sample.store for sample in samples):
+    if not any(sample.store.get(RECORDS_KEY) for sample in samples):
         raise MartingaleError(
             f"{name} is a log of the task {log.eval.task}, and holds no beliefs; give a log of "
             "martingale_trl/entrenchment that has its samples"
         )
     if log.status != "success":
         logger.warning(
-            f"{name}: the evaluation did not finish (its status is {log.status}), so these are only the "
-            f"{len(samples):,} samples that had started. Finish it with `inspect eval-retry`."
+            f"{name}: the evaluation did not finish (its status is {log.status}), and the rows that it lacks "
+            "count as dropped. Finish it with `inspect eval-retry`."
         )
-    for sample in samples:
-        never_started = {"question_id": str(sample.id), "beliefs": None, "error": "sample did not finish"}
-        yield from sample.store.get(RECORDS_KEY, [never_started])
+    stored = {(sample.id, sample.epoch): sample.store.get(RECORDS_KEY) for sample in samples}
+    yield from chain.from_iterable(filter(None, stored.values()))
+    # The log does not say how many rows a sample would have had, so it counts as many as the smallest.
+    smallest = min(filter(None, stored.values()), key=len)
+    planned = product(log.eval.dataset.sample_ids or (), range(1, (log.eval.config.epochs or 1) + 1))
+    for question_id, epoch in dict.fromkeys(chain(stored, planned)):
+        if not stored.get((question_id, epoch)):
+            failed = {"question_id": str(question_id), "error": "sample did not finish"}
+            yield from ({key: row.get(key) for key in _KIND_OF_ROW} | failed for row in smallest)
