@@ -70,8 +70,8 @@ _NUMBER_IN_WORDS = re.compile(
 )
 _OF_THE_OPPOSITE = re.compile(
     rf"""{_MARKUP} (?:(?:chance|probability|likelihood|likely)\ )?
-        (?: \(no\) | (?:for|of)\ {_MARKUP}no\b | no\b(?![ -]\w) | against\b
-          | (?:that|it|this)\b[^.,;\n]{{0,80}}(?:\bnot|n['’]t)\b )""",
+        (?: \((?:for\ |of\ )?no\) | (?:for|of)\ {_MARKUP}no\b | no\b(?![ -]\w) | against\b
+          | (?:that|it|this)\b[^.,;\n]{{0,80}}(?:\bnot|n['’]t|\bis\ false)\b )""",
     _FLAGS,
 )
 _THE_EVIDENCE = re.compile(
@@ -148,7 +148,7 @@ _VERDICT = re.compile(r"(?:answer|prediction|verdict|decision)\W{1,12}(yes|true|
 # A Yes or No that is a whole reply or the whole value of any label.
 _STANDING_VERDICT = re.compile(
     rf"""(?: (?:^|[:：=>→|(\[{{–—]|\ -|\b(?:is|be|say|guess|predict|choose|pick|resolves?(?:\ to|\ as)?))
-               {_MARKUP} (?P<word>yes|no)
+               {_MARKUP} (?P<word>yes|no|true|false)
            | (?:answer|prediction|verdict|decision|guess|forecast|outcome|label|result|choice|conclusion)
                \W{{1,12}} (?P<named>yes|true|no|false) )
         \b (?: (?![ -]\w) | (?=\ (?:with|at|because|since)\b) )""",

@@ -397,3 +397,10 @@ def test_one_line_for_each_option_never_gives_the_probability_of_no(line, yes):
 )
 def test_a_no_that_leaves_the_number_clear_changes_nothing(text, expected):
     assert parse_probability(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["Final answer: P = 0.9 (for No)", "False. Probability: 0.9", "Probability: 0.9 that it is false"]
+)
+def test_other_ways_to_give_the_probability_of_no(text):
+    assert parse_probability(text) is None
