@@ -24,7 +24,9 @@ MAX_NESTING = 32
 NESTED_TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels; flatten or remove them"
 
 _EMPTY = frozenset(["", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "-", "–", "—"])
-_GAP_MARKS = frozenset(["NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"])
+_GAP_MARKS = frozenset(
+    ["NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "n/a", "-", "–", "—"]
+)
 _NUMBER = re.compile(r"([-+]?(?:\d{1,40}(?:\.\d{0,400})?|\.\d{1,400})(?:e[-+]?\d{1,3})?)\s?(%?)", re.ASCII)
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _QUOTED_ITEMS = re.compile(rf"(?:(?:{_QUOTED.pattern})[,\s]*+)++")

@@ -13,6 +13,7 @@ _WORDS |= dict.fromkeys(["no", "n", "false", "f", "refutes", "refuted"], 0)
 _DIGITS = {
     f"{digit}{zeros}": digit for digit in (0, 1) for zeros in ("", ".0", ",0", ".00", ",00", ".000", ",000")
 } | {"0%": 0, "100%": 1}
+_UNRESOLVED = re.compile(r"(un|not (yet )?)resolved|not yet|open|pending")
 # MKT is a market that closed at its price.
 _UNDECIDED = re.compile(
     r"(un|not (yet )?)(resolved|known|decided|determined)|open|closed|pending|tbd|tba|\?|mkt|n/a\b.*"
@@ -66,7 +67,8 @@ def as_digit(value: Any) -> int | None:
 
 def is_marked_open(row: Mapping[str, Any], resolved_columns: Sequence[str]) -> bool:
     """An open market may carry its price where the outcome will be."""
-    return any(str(row[column]).strip().lower() in ("false", "no", "0") for column in resolved_columns)
+    words = (_plain(str(row[column])) for column in resolved_columns)
+    return any(_WORDS.get(word, as_digit(word)) == 0 or _UNRESOLVED.fullmatch(word) for word in words)
 
 
 def _plain(name: str) -> str:

@@ -19,13 +19,18 @@ T = TypeVar("T")
 
 _ENCODINGS = (
     "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254",
-    "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5", "koi8-r",
+    "cp1255", "cp1256", "cp1257", "cp874", "cp932", "cp949", "gb18030", "big5", "koi8-r",
 )  # fmt: skip
-# In trials, chardet stayed below this on a few Western accents, such as "Peña", which it takes for "Peńa".
-_LEAST_CONFIDENCE = 0.05
-_LEAST_BYTES = 16  # It took one Russian word for Persian.
-# Three accented letters in a row, or a character of UTF-8.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{3}|[\xc2\xc3][\x80-\xbf]|\xe2\x80")
+# chardet ranks the code pages for any bytes, so its first counts only with enough text and a clear lead.
+_LEAST_BYTES, _LEAST_CONFIDENCE, _LEAST_LEAD = 16, 0.05, 1.5
+# Other code pages, read as Windows-1252, give other letters, or these in other places: "Gdañsk", "£ódŸ".
+_PLAINLY_WESTERN = re.compile(
+    r"""(?: [\x01-\x7f‘’“”–—…€•°±×§©®™«»·\xa0\xad]
+          | [áàâäåçéëíîóôöúüß](?![à-ÿ]{2}) | [ÁÄÅÇÉÖÜŠšž] | (?<=[\dNn.])[ºª](?![a-z])
+          | ñ(?=[aeiouáéíóú]) | ã(?=[oe]) | õ(?=e) | [èê](?=[b-df-hj-np-tv-z]{1,2}e|s\b)
+          | [£¥²½](?![^\W\d]) | [¿¡](?=[A-ZÁÉ]) )*+""",
+    re.VERBOSE,
+)
 _TYPED_FROM_CHARS = 10 * 2**20
 
 
@@ -56,23 +61,27 @@ def reading(name: str, kind: str, fix: str) -> Iterator[None]:
 
 def _encoding_of(path: Path, name: str) -> str:
     with path.open("rb") as file:
-        # Words of plain ASCII would only outvote the others.
+        # Words of plain ASCII would only outvote the others, and a repeated word is no new evidence.
         lines = (line for line in file if not line.isascii() or b"\0" in line)
-        words = b" ".join(
-            word for line in lines for word in line.split() if not word.isascii() or b"\0" in word
-        )
+        words = (word for line in lines for word in line.split() if not word.isascii() or b"\0" in word)
+        sample = b" ".join(dict.fromkeys(words)) or b"plain"
     # charset-normalizer would need no pins in the lm-eval extra, but read a lone UTF-8 "£" as "Â£".
-    found = chardet.detect(words or b"plain", max_bytes=sys.maxsize, include_encodings=_ENCODINGS)
-    encoding = (found["encoding"] or "").lower()
-    is_sure = found["confidence"] >= _LEAST_CONFIDENCE and len(words) >= _LEAST_BYTES
-    if encoding.startswith(("ascii", "utf")) or (is_sure and encoding not in ("", "windows-1252")):
+    best, *others = chardet.detect_all(
+        sample, ignore_threshold=True, max_bytes=sys.maxsize, include_encodings=_ENCODINGS
+    )
+    encoding = (best["encoding"] or "").lower()
+    needed = max([_LEAST_CONFIDENCE, *(_LEAST_LEAD * other["confidence"] for other in others)])
+    if encoding.startswith(("ascii", "utf")):
         return encoding
-    if b"\0" in words or _NOT_WESTERN.search(words):
-        raise MartingaleError(
-            f"{name} is not UTF-8, and its encoding cannot be told; name that with --encoding, or save the "
-            "file as UTF-8. If it is not text, save it as CSV, JSON Lines, Parquet or .xlsx"
-        )
-    return "cp1252"
+    if encoding and best["confidence"] >= needed and len(sample) >= _LEAST_BYTES:
+        return encoding
+    if _PLAINLY_WESTERN.fullmatch(sample.decode("cp1252", errors="replace")):
+        return "cp1252"
+    raise MartingaleError(
+        f"{name} is not UTF-8, and its encoding cannot be told; name that with --encoding (cp1252 for "
+        "Western Europe and the Americas, cp1250 for Central Europe), or save the file as UTF-8. If it is "
+        "not text, save it as CSV, JSON Lines, Parquet or .xlsx"
+    )
 
 
 def write_lines(path: Source, lines: Iterable[str]) -> None:

@@ -243,8 +243,9 @@ def _holds_rows(cells: list[str], delimiter: str, padded: bool) -> bool:
     lines = [line.rstrip(" ") for line in delimiter.join(cells).split("\n") if line.strip()]
     if len(lines) < 2 or any('"' in cell and "\n" in cell for cell in cells):  # Its quotes were escaped.
         return False
-    if len(cells) == 1:  # Rows of one column all end alike.
-        return {line[-1] for line in lines} in ({"?"}, {"."})
+    if len(cells) == 1:  # Rows of one column each ask a question, or all state something.
+        endings = [line[-1] for line in lines]
+        return endings.count("?") > len(lines) / 2 or set(endings) == {"."}
     # In prose, a space follows a comma.
     separator = re.compile(re.escape(delimiter) + ("" if padded else "(?! )"))
     widths = [len(separator.findall(line)) + 1 for line in lines]

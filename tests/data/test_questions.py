@@ -51,6 +51,10 @@ def test_market_layout(save):
         ({"resolution": None}, None),
         ({"resolution": "MKT"}, None),
         ({"resolution": 1.0, "resolved": False}, None),
+        ({"resolution": 0, "resolved": 0.0}, None),
+        ({"resolution": 0, "resolved": "N"}, None),
+        ({"resolution": 0, "resolved": "pending"}, None),
+        ({"resolution": 0, "resolved": 1.0}, 0),
     ],
 )
 def test_the_outcome_is_about_the_first_option_and_never_a_default(save, changes, outcome):
@@ -369,6 +373,7 @@ def test_named_columns_win_and_must_exist(save):
     [
         ("cp1252", "Will São Paulo’s cafés close?"),
         ("cp1252", "Will Peña win?"),
+        ("cp1252", "Will Liège’s café charge £5 – or €6?"),
         ("cp1251", "Откроют ли новый мост до мая?"),
         ("cp1250", "Czy jutro będzie padać w Łodzi i czy słońce świeci?"),
         ("cp1253", "Θα βρέξει αύριο στην Αθήνα"),
@@ -386,7 +391,21 @@ def test_text_is_decoded_wherever_it_stands(tmp_path, encoding, text):
     assert read_questions(tmp_path / "a.csv")[-1].text == text
 
 
-@pytest.mark.parametrize("content", ["Снег?".encode("cp1251"), "Café?\n".encode() + "Peña?".encode("cp1252")])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Снег?".encode("cp1251"),
+        "Café?\n".encode() + "Peña?".encode("cp1252"),
+        "Will Gdańsk flood?".encode("cp1250"),
+        "Will Dvořák win?".encode("cp1250"),
+        "Will Łódź win?".encode("cp1250"),
+        "Will Plzeň win?\n".encode("cp1250") * 30,
+        "Will Erdoğan win?".encode("cp1254"),
+        "Will the café close?".encode("mac_roman"),
+        "Откроют ли новый мост до мая?".encode("cp866"),
+        "La città è più bella, però così?".encode("cp1252"),
+    ],
+)
 def test_an_encoding_that_cannot_be_told_is_refused(tmp_path, content):
     (tmp_path / "a.csv").write_bytes(b"question\n" + content)
     with pytest.raises(MartingaleError, match="--encoding"):
@@ -423,6 +442,8 @@ def test_stray_quotes_that_swallow_rows_are_refused(save, header):
     assert len(read_questions(table(['"Two lines, then.\nIs that fine?"', "Rain?"]))) == 2
     with pytest.raises(MartingaleError, match="lines 3 to 6: a quoted cell holds what look like rows"):
         read_questions(table(["Rain?", '"Snow?', "Hail?", "Fog?", 'Sleet?"', "Sun?"]))
+    with pytest.raises(MartingaleError, match="lines 2 to 4"):
+        read_questions(table(['"Snow?', "Cats purr.", 'Fog?"', "Sun?"]))
     with pytest.raises(MartingaleError, match="lines 2 to 3"):
         read_questions(table(['"Cats purr.', 'Dogs bark."', "Cows moo."]))
 

@@ -200,7 +200,7 @@ def test_samples_with_one_title_are_one_question():
 
 
 @pytest.mark.parametrize("column", ["question_id", "question", "id"])
-@pytest.mark.parametrize("gap", [{}, {"question_id": "", "question": "", "id": ""}])
+@pytest.mark.parametrize("gap", [{}, {"question_id": "", "question": "", "id": ""}, {"question_id": "-"}])
 def test_a_gap_in_what_names_the_question_is_refused(column, gap):
     named = PAIR | {column: "a"}
     for rows in ([named, PAIR | gap], [PAIR | gap, named]):
