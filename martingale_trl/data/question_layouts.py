@@ -37,6 +37,8 @@ from martingale_trl.data.question_material import (
     without_last_question,
 )
 from martingale_trl.data.question_options import (
+    is_a_free_answer,
+    is_a_range,
     is_of_another_type,
     is_open_ended,
     option_columns,
@@ -58,6 +60,7 @@ _OTHER_OPTION_LISTS = re.compile(
     r"(?!n(um.*)?(options|choices)|has).*(options|choices)|(option|choice)s?list"
     r"|(possible|candidate|mc)?answers|endings|candidates|alternatives"
 )
+_RIGHT_ANSWERS = re.compile(r"(best|gold|correct|reference|expected|final|short|possible|)answers?")
 _NAMES_OPTIONS = re.compile("op|choice|ending|sol|^ans(?!wers)")
 _YES_OR_NO = ("Yes", "No")
 _EVERY_CODING = QuestionFormat.choices()["answer_coding"]
@@ -129,10 +132,16 @@ class QuestionLayout:
         self._kind = plain_name(self._answer[0]) if self._answer else ""
         self._is_outcome = self._kind in map(plain_name, OUTCOME_COLUMNS)
 
+        # Where no column picks one of `answers`, they are the spellings of the right answer.
+        self._right_answers = []
+        if not self._answer and file_format.outcome_column is None:
+            self._right_answers = [c for c in columns.unclaimed if _RIGHT_ANSWERS.fullmatch(plain_name(c))]
+
         self._options = columns.claim("options", "outcomes") or columns.find("choices")
         self._option_columns, self._may_be_no_options = [], False
         if not (self._options or self._is_outcome):
-            self._options = [c for c in columns.unclaimed if _OTHER_OPTION_LISTS.fullmatch(plain_name(c))][:1]
+            lists = [c for c in columns.unclaimed if _OTHER_OPTION_LISTS.fullmatch(plain_name(c))]
+            self._options = [column for column in lists if column not in self._right_answers][:1]
             self._option_columns = [] if self._options else option_columns(columns.unclaimed)
             # `candidates`, or A and B, may be only what a yes-or-no question is about.
             guessed = self._options or self._option_columns
@@ -142,6 +151,8 @@ class QuestionLayout:
         """The row's question, or the reason why it is left out."""
         read_field(row, self._version, partial(check_version, newest=QUESTION_VERSION))
         question = self._read_question(row)
+        if any(is_a_range(row[column]) for column in self._options):
+            return "not a two-option question"
         choices, labels = self._read_choices(row)
         answer = row[self._answer[0]] if self._answer else None
         is_a_word = says_yes_or_no(answer)
@@ -153,7 +164,7 @@ class QuestionLayout:
             found = options_in_text(question.text)
             if found and (not has_outcome or is_open_ended(found[0])):
                 question, choices = replace(question, text=found[0]), found[1]
-            elif not has_outcome and is_open_ended(question.text):
+            elif not has_outcome and self._is_open_ended(question.text, row):
                 return OPEN_ENDED
         if len(choices) > 2 and self._format.multiple_choice == "skip":
             return "not a two-option question"
@@ -174,6 +185,9 @@ class QuestionLayout:
         is_ours = self._is_outcome or self._kind in ("", "correctoption")
         column = None if is_ours else self._answer[0]
         return Draft(question, choices or [*_YES_OR_NO], column, positions, fault, is_minus_one)
+
+    def _is_open_ended(self, text: str, row: Cells) -> bool:
+        return is_open_ended(text) or any(is_a_free_answer(row[column]) for column in self._right_answers)
 
     def _read_question(self, row: Cells) -> Question:
         metadata = with_material(
@@ -236,7 +250,9 @@ class QuestionLayout:
         column, coding = self._answer[0], self._format.answer_coding
         if coding is None and self._kind == "correctoption" and not str(row[column]).strip()[:1].isalpha():
             coding = "index_from_0"
-        if coding is None and (not choices or (self._is_outcome and len(choices) == 2)):
+        word = str(row[column]).strip().lower()
+        is_a_label = word.isalpha() and word in map(str.lower, labels)
+        if coding is None and (not choices or (self._is_outcome and len(choices) == 2 and not is_a_label)):
             outcome = read_field(row, self._answer, partial(to_outcome, options=choices or _YES_OR_NO))
             indexed = read_field(row, self._correct_option, outcome_from_index)
             if None not in (outcome, indexed) and outcome != indexed:

@@ -5,33 +5,39 @@ from collections.abc import Iterable, Mapping
 from string import ascii_lowercase
 from typing import Any
 
-from martingale_trl.data.cells import decode_json, show, to_list
+from martingale_trl.data.cells import as_list, decode_json, is_empty, show, to_list
 from martingale_trl.data.columns import Cells, plain_name
+from martingale_trl.data.outcomes import as_digit, says_yes_or_no
 from martingale_trl.errors import MartingaleError
 
 _ONE_OPTION = re.compile(
     r"(option|opt?|choice|ans(?:wer)?|ending|sol(?:ution)?|candidate|alternative|)([a-j]|(?<=[a-z])\d)"
 )
 _MARK = re.compile(
-    r"(?:(?<![^\s,;:])\(([a-z])\)|^[ \t*-]{0,8}([a-z])[.):]|(?<=\s)([a-z])\))[ \t]", re.I | re.M
+    r"(?:(?<![^\s,;:|])[(\[]([a-z])[)\]]|^[ \t*-]{0,8}([a-z])[.):]|(?<=\s)([a-z])\))[ \t]", re.I | re.M
 )
+_BOUND = re.compile(r"""(?<![a-z])(min|max)(?:imum)?['"]?\s?[:=]\s?['"]?-?\d""")
 _HEADING = re.compile(r"(?:answer )?(?:choices|options)\s{0,2}:\Z", re.I)
 _ANSWER_CUE = re.compile(r"\n\s{0,8}(?:the |your |my )?(?:best |final )?answer\b[^\n]{0,80}\Z", re.I)
 _LISTS_CONDITIONS = re.compile(r"\b(?:following|these|below|both|either|any|all)\b", re.I)
 
 _ASKS_YES_OR_NO = re.compile(
     r"(?:(?:is|are|was|were|do|does|did|has|have|had|could|would|should|must)(?:n['’]t)?"
-    r"|will|won['’]t|can|can['’]t|am|may|might|shall|true or false|yes or no)\b"
+    r"|will|won['’]t|can|can['’]t|am|may(?! \d)|might|shall|true or false|yes or no)\b"
     r"(?!.{0,40}\b(?:you (?:tell|name|list|give|explain|describe)))"
     r"|(?:what|how)\b.{0,24}\b(?:probability|probable|chances?|odds|likelihood|likely)\b",
     re.I,
 )
-_WH_WORD = r"(?:what|which|who|whom|whose|why|how|where|when)\b"
+_WANTS_YES_OR_NO = re.compile(r"\b(?:yes or no|true or false)\b", re.I)
+_WH_WORD = r"(?:what|which|(?!(?-i:WHO [a-z]))who|whom|whose|why|how|where|when)\b"
 _ASKS_OPENLY = re.compile(
     rf"(?:(?:and|but|so|in|on|at|by|to|of|for|from|with|under|during|about|after|since|until"
     rf"|approximately|roughly|according to) ){{0,2}}{_WH_WORD}"
     r"|(?:(?:please|can you|could you) )?(?:name|list|give|tell|explain|describe|write|complete"
-    r"|calculate|compute|find|solve|translate|summari[sz]e|define|identify|choose|pick) (?!of\b)"
+    r"|calculate|compute|find|solve|translate|summari[sz]e|define|identify|choose|pick|select"
+    r"|evaluate|determine|simplify|convert|prove|estimate|predict) "
+    r"(?!(?:of|whether|if|(?:the|its) (?:probability|chances?|likelihood|odds))\b)"
+    r"|.{0,400}(?:_{3}|= ?\?)"
     r"|.{0,400}\b(?:what|whom?|where|how (?:many|much)|(?:what|which) [\w -]{1,30})\?",
     re.I,
 )
@@ -49,7 +55,7 @@ def is_open_ended(text: str) -> bool:
     asked = [each for each in sentences if each.rstrip(" \"”'").endswith("?")] or sentences
     parts = re.split(r"[,:;(]| [-–—] ", asked[-1])
     clauses = [part.strip(" \"“”'*") for part in parts]
-    if any(map(_ASKS_YES_OR_NO.match, [*clauses, *sentences[-1:]])):
+    if any(map(_ASKS_YES_OR_NO.match, clauses)) or _WANTS_YES_OR_NO.search(sentences[-1]):
         return False
     # In a statement, "who" may only open a clause: "Ann, who sings, will win."
     return any(map(_ASKS_OPENLY.match, clauses if asked[-1].endswith("?") else clauses[:1]))
@@ -58,18 +64,9 @@ def is_open_ended(text: str) -> bool:
 def options_in_text(text: str) -> tuple[str, list[str]] | None:
     """The stem and the options of a question that ends in a list marked (A), (B) and so on."""
     text = _ANSWER_CUE.sub("", text)
-    marks: list[re.Match[str]] = []
-    for mark in _MARK.finditer(text):
-        letter = (mark[1] or mark[2] or mark[3]).lower()
-        if letter == "a":
-            marks = [mark]
-        elif ascii_lowercase.find(letter) == len(marks):
-            marks.append(mark)
-    if len(marks) < 2:
+    marks, options = _lettered(text)
+    if not marks:
         return None
-    ends = [mark.start() for mark in marks[1:]] + [len(text)]
-    options = [text[mark.end() : end].strip(" \t\n,;") for mark, end in zip(marks, ends, strict=True)]
-    options = [option.removesuffix(" or").removesuffix(",") for option in options]
     stem = _HEADING.sub("", text[: marks[0].start()].strip()).strip()
     if not stem or not all(options) or "?" in options[-1]:
         return None
@@ -78,6 +75,36 @@ def options_in_text(text: str) -> tuple[str, list[str]] | None:
         return None
     is_apart = stem.endswith(("?", ":", ".")) or "\n" in text[len(stem) : marks[0].end()]
     return (stem, options) if is_apart else None
+
+
+def _lettered(text: str) -> tuple[list[re.Match[str]], list[str]]:
+    """The marks of the last list that runs (A), (B) and so on, and the text after each. It needs two."""
+    marks: list[re.Match[str]] = []
+    for mark in _MARK.finditer(text):
+        letter = (mark[1] or mark[2] or mark[3]).lower()
+        if letter == "a":
+            marks = [mark]
+        elif ascii_lowercase.find(letter) == len(marks):
+            marks.append(mark)
+    if len(marks) < 2:
+        return [], []
+    ends = [mark.start() for mark in marks[1:]] + [len(text)]
+    options = [text[mark.end() : end].strip(" \t\n,;|") for mark, end in zip(marks, ends, strict=True)]
+    return marks, [option.removesuffix(" or").removesuffix(",") for option in options]
+
+
+def is_a_range(cell: Any) -> bool:
+    """A question that asks for a number or a date may have its `min` and `max` where the options would be."""
+    return not isinstance(cell, list) and {*_BOUND.findall(str(cell))} == {"min", "max"}
+
+
+def is_a_free_answer(cell: Any) -> bool:
+    """Whether a right answer, or the first of a list of them, is something other than yes or no."""
+    listed = as_list(cell)
+    answer = next(iter(listed), None) if isinstance(listed, list) else cell
+    if is_empty(answer):
+        return False
+    return as_digit(answer) is None and not says_yes_or_no(re.split(r"[\s,;!]", str(answer).strip())[0])
 
 
 def type_columns(rows: Iterable[Any]) -> set[str]:
@@ -92,8 +119,8 @@ def type_columns(rows: Iterable[Any]) -> set[str]:
     }
 
 
-def is_of_another_type(row: Cells, columns: list[str], has_options: bool, says_yes_or_no: bool) -> bool:
-    if says_yes_or_no:  # Then `type` may only sort the binary questions.
+def is_of_another_type(row: Cells, columns: list[str], has_options: bool, is_answered: bool) -> bool:
+    if is_answered:  # With yes or no, so `type` may only sort the binary questions.
         columns = [column for column in columns if plain_name(column) in _MARKET_TYPE_COLUMNS]
     kinds = {plain_name(row[column] or "binary") for column in columns} - _BINARY_TYPES - {"normal"}
     return any(map(_NUMERIC_TYPE.fullmatch, kinds)) if has_options else bool(kinds)
@@ -143,6 +170,11 @@ def _labelled_options(value: Mapping[str, Any], column: str) -> tuple[list[Any],
 
 
 def _options_in_one_cell(cell: str, column: str) -> tuple[list[Any], list[str]] | None:
+    marks, texts = _lettered(cell.strip())
+    if marks and marks[0].start() == 0 and len(marks) == len(_MARK.findall(cell)) and all(texts):
+        # The marks stay, since an answer may repeat them and stored runs know the options with them.
+        options = [f"{mark[0]}{text}".strip() for mark, text in zip(marks, texts, strict=True)]
+        return options, [*ascii_lowercase[: len(options)]]
     if "\n" in cell.strip():
         listed = [line for line in cell.splitlines() if line.strip()]
     elif len(cell.split()) > 2 and not re.search("[,;|]", cell):

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from martingale_trl.data import builtin
-from martingale_trl.data.columns import Cells, identity
+from martingale_trl.data.columns import Cells, identity, plain_name
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.question_layouts import (
     OPEN_ENDED,
@@ -167,9 +167,10 @@ def _refuse_partly_readable_labels(drafts: dict[int, Draft], name: str) -> None:
     """A column such as `label` holds the answers of all its rows, or of none."""
     answered = [draft.positions for draft in drafts.values() if draft.positions]
     has_a_no = any(1 in positions.values() for positions in answered)
-    for number, draft in drafts.items() if answered else ():
-        fault = draft.fault
-        if draft.is_minus_one and not has_a_no:
+    for number, draft in drafts.items():
+        # With no answer in it, `label` may be a topic. `correct_answer` then answers open questions.
+        fault = draft.fault if answered or plain_name(draft.answer_column) != "label" else None
+        if answered and draft.is_minus_one and not has_a_no:
             fault = (
                 f"`{draft.answer_column}` is -1 and never 0, so it could mean no; write 0 or leave it empty"
             )

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from martingale_trl.data.questions import read_questions
@@ -13,6 +15,10 @@ OPEN = [
     "Name a bird that cannot fly.",
     "Can you tell me where eels breed?",
     "How deep will the snow lie? Give centimetres.",
+    "How many goals will be scored? Will resolve by the league's count.",
+    "Estimate the population of Peru.",
+    "The capital of Peru is ____.",
+    "In 1990, May 5 fell on what day?",
 ]
 YES_OR_NO = [
     "Will Ann, who leads, win?",
@@ -24,16 +30,20 @@ YES_OR_NO = [
     "Will both of these happen? (a) rain (b) snow",
     "Will (a) Ann win and (b) Bo lose?",
     "Rain?",
+    "WHO declares a pandemic by 2040?",
+    "Determine whether 91 is prime.",
+    "Estimate the probability that it snows.",
+    "What do you say? Answer yes or no.",
 ]
 
 
 def test_open_questions_are_left_out_and_counted(caplog):
     assert [question.text for question in read_questions(OPEN + YES_OR_NO)] == YES_OR_NO
-    assert "9 an open-ended question" in caplog.text
+    assert "13 an open-ended question" in caplog.text
 
 
 def test_a_file_of_mostly_open_questions_is_refused():
-    with pytest.raises(MartingaleError, match=r"row 2: the question is open-ended, as are 9 of the 10"):
+    with pytest.raises(MartingaleError, match=r"row 2: the question is open-ended, as are 13 of the 14"):
         read_questions(["Rain?", *OPEN])
 
 
@@ -46,6 +56,7 @@ def test_the_file_overrules_the_wording(cells):
     "listed",
     [
         "\n\nChoices:\n (A) Rye, dark\n (B) Wheat\n\nAnswer:",
+        "\n[A] Rye, dark\n[B] Wheat",
         "\nA. Rye, dark\nB. Wheat",
         " (a) Rye, dark, or (b) Wheat",
         " A) Rye, dark B) Wheat",
@@ -88,11 +99,46 @@ def test_a_type_of_the_users_own_leaves_nothing_out():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"max": 90, "min": 5}, "values are no options"),
         ({"Oslo": 0.3, "Lima": 0.7}, "values are no options"),
-        ("(a) Yes, by June, (b) Yes, later, (c) No", "inside an option"),
+        ("1. Yes, by June, 2. Yes, later, 3. No", "inside an option"),
     ],
 )
 def test_a_cell_that_would_give_made_up_options_is_refused(options, cause):
     with pytest.raises(MartingaleError, match=f"row 1: `choices`.*{cause}"):
         read_questions([{"question": "Which?", "choices": options}])
+
+
+@pytest.mark.parametrize("separator", [", ", " ", "; ", ", or ", "|", "\n"])
+def test_lettered_options_in_one_cell_are_split_at_their_letters(separator):
+    options = ("(a) Yes, by June", "(b) Yes, later", "(c) No")
+    three, two = read_questions(
+        {
+            "question": f"When will bridge {count} open?",
+            "options": separator.join(options[:count]),
+            "outcome": "b",
+        }
+        for count in (3, 2)
+    )
+    assert (three.choices.texts, three.choices.right) == (options, 1)
+    assert (two.options, two.outcome) == (options[:2], 0)
+
+
+@pytest.mark.parametrize("spell", [dict, str, json.dumps])
+def test_a_range_in_place_of_options_is_left_out(spell, caplog):
+    rows = [{"question": "Snow in cm", "choices": spell({"max": 90, "min": -5})}, {"question": "Rain?"}]
+    assert [question.text for question in read_questions(rows)] == ["Rain?"]
+    assert "1 not a two-option question" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ({"answers": ["Goethe", "J. W. Goethe", "von Goethe"]}, "open-ended"),
+        ({"Best Answer": "Goethe"}, "open-ended"),
+        ({"correct_answer": "Goethe"}, "not an outcome"),
+    ],
+)
+def test_a_right_answer_shows_an_open_question_in_any_language(cells, cause):
+    with pytest.raises(MartingaleError, match=cause):
+        read_questions([{"question": "Wer schrieb Faust?"} | cells])
+    assert len(read_questions([{"question": "Is it so?", "Best Answer": "No, it is not."}])) == 1
