@@ -145,7 +145,7 @@ def test_the_full_size_studies_pass_a_dry_run(name, n_arms, n_adapters, tmp_path
     with FakeServer() as vllm, FakeServer() as hosted:
         vllm.RequestHandlerClass, vllm.respond = ServesQwen, lambda body: Reply("Success")
         overrides = [
-            f"{key}={(vllm if '127.0.0.1' in url else hosted).url}"
+            f"{key}={(hosted if url.startswith('https') else vllm).url}"
             for key, url in settings_named("base_url", values)
         ]
         design = design_study(read_config(config, StudyConfig, overrides), name)
