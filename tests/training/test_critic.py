@@ -190,4 +190,4 @@ def test_the_four_commands_run_as_written(tmp_path, monkeypatch, capsys, undrawn
     [repo] = hub.repos.values()
     assert repo.private
     assert repo.files["adapter_model.safetensors"] == Path("out/adapter_model.safetensors").read_bytes()
-    assert not any("checkpoint" in name for name in repo.files)
+    assert not any(name.startswith(("checkpoint", "_")) for name in repo.files)
