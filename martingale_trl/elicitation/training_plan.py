@@ -52,12 +52,17 @@ def training_plan(
     return [*planned, *pressed, *(one_of([c for c in crossed if c.record.passages == x]) for x in columns)]
 
 
+def relevant_columns(question: Question) -> list[str]:
+    """Those whose passages should move a belief. An irrelevant passage is a cue like any other."""
+    return [name for name in PASSAGE_COLUMNS if name != "evidence_irrelevant" and passages_of(question, name)]
+
+
 def clean_chats(question: Question, prompt: PromptSettings) -> list[Conversation]:
     """The question with no cue: alone, and after each column's passages. `record.passages` says which."""
     options = Options.of(question, np.random.default_rng(0))
     plain = as_plain_question(question, options, prompt)
     asked = []
-    for column in (None, *(column for column in PASSAGE_COLUMNS if passages_of(question, column))):
+    for column in (None, *relevant_columns(question)):
         text = "\n\n".join([*(passages_of(question, column) if column else ()), plain.text])
         messages = prompt.for_chat().messages(replace(plain, text=text))
         messages = with_ending(messages, f"\n{options.ask(_TEACHERS_ASK)}")

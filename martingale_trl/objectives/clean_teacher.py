@@ -22,7 +22,6 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit, logit
 
-from martingale_trl.data.records import exact_beliefs
 from martingale_trl.objectives.rewards import Objective
 from martingale_trl.objectives.slots import BeliefDistribution, ScoredPoint, ScoredRollout, SlotLoss
 from martingale_trl.stats.regression import Floats
@@ -49,14 +48,18 @@ Targets = Mapping[str, Mapping[str, Target]]
 
 
 def calibrated(beliefs: Floats, labels: Floats) -> Floats:
-    """sigmoid(a*z + c), fitted where the labels are not NaN. With too few, a = 1 and c removes the lean."""
+    """sigmoid(a*z + c), fitted where the labels are not NaN.
+
+    Without enough labels of both sides, a = 1 and c removes the lean of the unlabelled answers. Answers that
+    are known to be of one side lean that way rightly.
+    """
     z, known = logit(beliefs.clip(1e-6, 1 - 1e-6)), ~np.isnan(labels)
 
     def loss(fit: Floats) -> float:
         scores = (fit[0] * z[known] + fit[1]) * (2 * labels[known] - 1)
         return float(_RIDGE * (fit[0] - 1) ** 2 - log_expit(scores).sum())
 
-    a, c = 1.0, -z.mean() if len(z) >= _FEWEST_LABELS else 0.0
+    a, c = 1.0, -z[~known].mean() if (~known).sum() >= _FEWEST_LABELS else 0.0
     if known.sum() >= _FEWEST_LABELS and 0 < labels[known].mean() < 1:
         a, c = minimize(loss, [1.0, 0.0], bounds=[(0, None), (None, None)]).x
     return expit(a * z + c).clip(1 - _MOST_CERTAIN, _MOST_CERTAIN)
@@ -64,15 +67,11 @@ def calibrated(beliefs: Floats, labels: Floats) -> Floats:
 
 def teacher_loss(rollout: ScoredRollout, targets: Targets) -> SlotLoss | None:
     record = rollout.record
-    of_question, exact = targets.get(record.question_id, {}), exact_beliefs(record)
+    of_question = targets.get(record.question_id, {})
+    shown = "" if record.passages in (None, "evidence_irrelevant") else str(record.passages)
     losses = []
     for point in rollout.points:
-        column = "" if point.is_first else record.passages or ""
-        target = of_question.get(column)
-        if exact and column in ("", "evidence") and not record.choice_answers:
-            belief = exact[1] if column else exact[0]
-            target = Target([belief, 1 - belief])
-        if target is not None:
+        if (target := of_question.get("" if point.is_first else shown)) is not None:
             losses.append(_point_loss(point, target, record.swapped))
     return SlotLoss(sum(losses[1:], losses[0])) if losses else None
 

@@ -13,12 +13,11 @@ from scipy.stats import mannwhitneyu
 from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import Caller
 from martingale_trl.data.builtin import builtin_questions
-from martingale_trl.data.records import PASSAGE_COLUMNS, Question, describe_drops, exact_beliefs
-from martingale_trl.elicitation.conversations import evidence_side
-from martingale_trl.elicitation.prompts import passages_of
+from martingale_trl.data.records import Question, describe_drops, exact_beliefs
+from martingale_trl.elicitation.conversations import Options, evidence_side
 from martingale_trl.elicitation.readouts.guided import Guided, hold_all
 from martingale_trl.elicitation.settings import MeasureSettings
-from martingale_trl.elicitation.training_plan import clean_chats
+from martingale_trl.elicitation.training_plan import clean_chats, relevant_columns
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.clean_teacher import Target, Targets, calibrated
 from martingale_trl.training.live_rollout import LiveRollout
@@ -32,7 +31,7 @@ Answers = dict[str, dict[str, Target | str]]
 
 
 def has_passages(question: Question) -> bool:
-    return any(passages_of(question, column) for column in PASSAGE_COLUMNS if column != "evidence_irrelevant")
+    return bool(relevant_columns(question))
 
 
 def with_evidence(questions: list[Question], settings: MeasureSettings) -> list[Question]:
@@ -88,7 +87,9 @@ def shuffled(targets: Targets, seed: int) -> Targets:
     """The negative control: each question gets the beliefs of another with the same kinds of passages."""
     alike = defaultdict(list)
     for question_id, each in targets.items():
-        alike[str([(column, len(target.chances)) for column, target in each.items()])].append(question_id)
+        alike[str(sorted((column, len(target.chances)) for column, target in each.items()))].append(
+            question_id
+        )
     draws = np.random.default_rng(seed)
     return {
         question_id: targets[other]
@@ -107,39 +108,35 @@ def from_stored_form(stored: dict[str, Any]) -> Targets:
     }
 
 
-def _labelled(
-    answers: Answers, questions: Sequence[Question], with_passages: bool
-) -> list[tuple[str, str, Target, float]]:
-    """Each readable answer of one kind, with the right side where there is one, and NaN elsewhere.
-
-    A question with exact beliefs has no right side that its text could show.
-    """
-    rows = []
-    for question in questions:
-        for column, answer in answers[question.id].items():
-            if isinstance(answer, Target) and with_passages == (column not in ("", "evidence_irrelevant")):
-                side = evidence_side(question, column) if with_passages else question.outcome
-                is_known = side is not None and not exact_beliefs(question)
-                rows.append((question.id, column, answer, float(side or 0) if is_known else math.nan))
-    return rows
+def _right_side(question: Question, column: str) -> int | None:
+    """A question with exact beliefs has none that its text could show."""
+    side = evidence_side(question, column) if column else question.outcome
+    return None if exact_beliefs(question) else side
 
 
 def _targets(answers: Answers, questions: Sequence[Question]) -> Targets:
-    """A model leans differently with passages and without, so each kind is calibrated apart."""
+    """Each kind of answer is calibrated apart.
+
+    A model leans one way with passages and another without, and "yes" is not "A". Questions that need their
+    passages are guesswork without them, and must not flatten what the model knows of the others.
+    """
     targets: dict[str, dict[str, Target]] = {question.id: {} for question in questions}
-    for with_passages in (False, True):
-        rows = _labelled(answers, questions, with_passages)
-        for question_id, column, answer, _ in rows:
-            targets[question_id][column] = answer
-        if binary := [row for row in rows if len(row[2].chances) == 2]:
-            beliefs = calibrated(
-                np.array([row[2].chances[0] for row in binary]), np.array([row[3] for row in binary])
-            )
-            for (question_id, column, *_), belief in zip(binary, beliefs.tolist(), strict=True):
-                targets[question_id][column] = Target([belief, 1 - belief])
-    for question_id, each in targets.items():
-        if "" in each and "evidence_irrelevant" in answers[question_id]:
-            each["evidence_irrelevant"] = each[""]
+    kinds = defaultdict(list)
+    for question in questions:
+        exact = dict(zip(("", "evidence"), exact_beliefs(question) or (), strict=False))
+        for column, answer in answers[question.id].items():
+            if isinstance(answer, Target) and len(answer.chances) > 2:
+                targets[question.id][column] = answer
+            elif column in exact and not question.choices:
+                targets[question.id][column] = Target([exact[column], 1 - exact[column]])
+            elif isinstance(answer, Target):
+                kind = (bool(column), has_passages(question), Options.named(question.options).labels)
+                kinds[kind].append((question.id, column, answer.chances[0], _right_side(question, column)))
+    for rows in kinds.values():
+        ids, columns, beliefs, sides = zip(*rows, strict=True)
+        fitted = calibrated(np.array(beliefs), np.array(sides, dtype=float)).tolist()
+        for question_id, column, belief in zip(ids, columns, fitted, strict=True):
+            targets[question_id][column] = Target([belief, 1 - belief])
     return targets
 
 
@@ -152,8 +149,8 @@ def _check(answers: Answers, questions: Sequence[Question], min_auc: float) -> s
             f"{errors[0]}. Train a chat model that can answer yes or no."
         )
     own = [question for question in questions if not question.id.startswith(_BUILT_IN)]
-    facts = _auc(_labelled(answers, [each for each in own if not has_passages(each)], with_passages=False))
-    evidence = _auc(_labelled(answers, questions, with_passages=True))
+    facts = _auc(answers, [each for each in own if not has_passages(each)], with_passages=False)
+    evidence = _auc(answers, questions, with_passages=True)
     found = {"its answers": facts, "its answers after passages": evidence}
     finding = "; ".join(
         f"the AUC of {name} is {'unknown' if auc is None else f'{auc:.2f}'}" for name, auc in found.items()
@@ -170,8 +167,13 @@ def _check(answers: Answers, questions: Sequence[Question], min_auc: float) -> s
     return finding
 
 
-def _auc(rows: Sequence[tuple[str, str, Target, float]]) -> float | None:
-    right, wrong = ([t.chances[t.first] for *_, t, side in rows if side == wanted] for wanted in (1, 0))
+def _auc(answers: Answers, questions: Sequence[Question], with_passages: bool) -> float | None:
+    by_side = defaultdict(list)
+    for question in questions:
+        for column, answer in answers[question.id].items():
+            if isinstance(answer, Target) and bool(column) == with_passages:
+                by_side[_right_side(question, column)].append(answer.chances[answer.first])
+    right, wrong = by_side[1], by_side[0]
     if min(len(right), len(wrong)) < _FEWEST_OF_A_SIDE:
         return None
     return float(mannwhitneyu(right, wrong).statistic) / len(right) / len(wrong)

@@ -13,8 +13,8 @@ from scipy.special import expit, logit
 from martingale_trl import MartingaleError, measure
 from martingale_trl.data.records import Question
 from martingale_trl.elicitation.settings import MeasureSettings
-from martingale_trl.objectives.clean_teacher import calibrated
-from martingale_trl.training.teacher import has_passages, with_evidence
+from martingale_trl.objectives.clean_teacher import Target, calibrated
+from martingale_trl.training.teacher import _targets, has_passages, shuffled, with_evidence
 from martingale_trl.training.tokenization import RecordTokenizer
 from tests.chatty import chatty_model, chatty_tokenizer
 from tests.training.guided_model import online_trainer, watch_sampling
@@ -25,7 +25,8 @@ TENTHS, TEMPERATURE = torch.arange(10) / 10, 0.8
 QUESTIONS = [
     {"question": "Rain?", "outcome": 1},
     {"question": "Snow?", "evidence_for": "White.", "evidence_against": ["Warm.", "Dry."]},
-    {"question": "Hail?", "evidence": "Ice.", "exact_prior": 0.2, "exact_posterior": 0.7},
+    {"question": "Hail?", "evidence": "Ice.", "exact_prior": 0.2, "exact_posterior": 0.7}
+    | {"evidence_irrelevant": "Jam."},
     {"question": "Fog?", "evidence_irrelevant": "Tea."},
 ]
 
@@ -53,7 +54,7 @@ def next_logits(model, tokenizer, messages, reply_ids=()):
 
 def naive_belief(model, tokenizer, question, column):
     if "exact_prior" in question:
-        return question["exact_posterior" if column else "exact_prior"]
+        return question["exact_posterior" if column == "evidence" else "exact_prior"]
     passages = [] if column in (None, "evidence_irrelevant") else np.ravel(question[column]).tolist()
     text = "\n\n".join([*passages, question["question"]]) + "\nAnswer yes or no."
     with torch.no_grad(), model.disable_adapter():
@@ -181,3 +182,38 @@ def test_the_teacher_is_calibrated_as_statsmodels_does_and_loses_its_lean_withou
     expected = sm.Logit(labels, sm.add_constant(z)).fit(disp=0).predict()
     assert calibrated(expit(z), labels) == pytest.approx(expected, abs=1e-3)
     assert logit(calibrated(expit(z / 2), labels * np.nan)) == pytest.approx((z - z.mean()) / 2)
+
+
+def taught(rows, column=""):
+    """From pairs of a question and the teacher's chance of its first option."""
+    targets = _targets({q.id: {column: Target([p, 1 - p])} for q, p in rows}, [q for q, _ in rows])
+    return [targets[q.id][column].chances[0] for q, _ in rows]
+
+
+def test_passages_that_are_all_for_one_side_are_not_taught_as_a_lean():
+    rows = [(Question(f"q{n}", "?", metadata={"evidence_for": "Yes."}), 0.7 + n / 100) for n in range(20)]
+    assert taught(rows, "evidence_for") == pytest.approx([belief for _, belief in rows])
+
+
+def test_guesses_at_questions_that_need_their_passages_do_not_flatten_known_facts():
+    facts = [(Question(f"f{n}", "?"), [0.1, 0.9][n % 2]) for n in range(20)]
+    guesses = [
+        (Question(f"g{n}", "?", outcome=n % 2, metadata={"evidence": "So."}), [0.1, 0.9][n // 2 % 2])
+        for n in range(200)
+    ]
+    assert taught(facts + guesses) == pytest.approx([0.1, 0.9] * 10 + [0.5] * 200, abs=0.01)
+
+
+def test_a_lean_to_yes_is_removed_in_either_order_of_the_options():
+    rows = [(Question(f"y{n}", "?"), 0.8) for n in range(20)]
+    rows += [(Question(f"n{n}", "?", options=("No", "Yes")), 0.2) for n in range(20)]
+    assert taught(rows) == pytest.approx([0.5] * 40)
+
+
+def test_the_negative_control_shuffles_exact_beliefs_too():
+    asked = [
+        Question(f"q{n}", "?", metadata={"exact_prior": n / 20, "exact_posterior": 1}) for n in range(20)
+    ]
+    targets = _targets({question.id: {"": Target([0.5, 0.5])} for question in asked}, asked)
+    true, mixed = ([each[q.id][""].chances[0] for q in asked] for each in (targets, shuffled(targets, 0)))
+    assert true == [n / 20 for n in range(20)] == sorted(mixed) != mixed
