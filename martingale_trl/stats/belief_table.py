@@ -41,7 +41,10 @@ _CHAT_NUMBERS = ("first_answer", "last_answer", "answer_mass")
 _NOT_A_CHAT = (NOT_GIVEN,) * len(_CHAT_POSITIONS) + (nan,) * len(_CHAT_NUMBERS)
 _DTYPE = np.dtype(
     [
-        *((name, np.int32) for name in ("position", "question", "labels", "start", "length", "prompt")),
+        *(
+            (name, np.int32)
+            for name in ("position", "question", "labels", "start", "length", "prompt", "evidence")
+        ),
         ("branch", np.int8),
         ("swapped", np.bool_),
         ("kind", np.int8),
@@ -123,6 +126,7 @@ class BeliefTable:
                     len(beliefs),
                     len(stated),
                     _prompt_hash(record.prompt),
+                    _passages_hash(metadata),
                     _branch_number(record),
                     record.swapped,
                     _question_kind(record),
@@ -296,11 +300,18 @@ class BeliefTable:
         distinct = np.unique(np.column_stack([rows["question"], rows["prompt"]]), axis=0)
         return self.total(distinct[:, 1], distinct[:, 0])
 
+    def passage_hashes(self) -> Floats:
+        """For each question, a number that depends on its passages. 0 for none."""
+        return self._largest("evidence").astype(np.float64)
+
     def question_kinds(self) -> Indices:
         """For each question, its place in `QUESTION_KINDS`."""
-        kinds = np.zeros(len(self.question_ids), dtype=np.int64)
-        np.maximum.at(kinds, self.rows["question"], self.rows["kind"])
-        return kinds
+        return self._largest("kind")
+
+    def _largest(self, column: str) -> Indices:
+        largest = np.zeros(len(self.question_ids), dtype=np.int64)
+        np.maximum.at(largest, self.rows["question"], self.rows[column])
+        return largest
 
     def rows_with_outcome(self, outcome: int) -> Floats:
         """For each question, their count."""
@@ -429,6 +440,13 @@ def _prompt_hash(prompt: Prompt | None) -> int:
     if isinstance(prompt, list):
         prompt = repr(list(takewhile(lambda turn: turn.get("role") != "assistant", prompt)))
     return 1 + hash(prompt) % 2**30 if prompt else 0
+
+
+def _passages_hash(metadata: dict[str, Any]) -> int:
+    passages = metadata and [
+        (name, cell) for name in PASSAGE_COLUMNS if (cell := metadata.get(name)) is not None
+    ]
+    return 1 + hash(repr(passages)) % 2**30 if passages else 0
 
 
 def _group_of(record: Record, column: str) -> str:

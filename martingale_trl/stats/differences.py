@@ -17,6 +17,7 @@ _RULE_OUT_A_VERDICT = {
     "guided_form": "guided form",
     "thinking": "thinking",
     "wordings": "pressure wordings",
+    "passages": "passages",
     "branches": "branches",
     "option orders": "option orders",
 }
@@ -39,9 +40,13 @@ def measuring_differences(before: BeliefTable, after: BeliefTable) -> dict[str, 
         differences.pop(READER_KEY, None)
     if differences.pop("prompt", None):
         differences["prompts"] = "the template or the system message differs"
-    prompts = [run.prompt_hashes() for run in (before, after)]
-    if changed := np.count_nonzero((prompts[0] != prompts[1]) & (prompts[0] * prompts[1] != 0)):
-        differences["prompts"] = f"they differ on {changed:,} of {len(before.question_ids):,} questions"
+    for name, hashes_of in {
+        "prompts": BeliefTable.prompt_hashes,
+        "passages": BeliefTable.passage_hashes,
+    }.items():
+        first, second = hashes_of(before), hashes_of(after)
+        if changed := np.count_nonzero((first != second) & (first * second != 0)):
+            differences[name] = f"they differ on {changed:,} of {len(before.question_ids):,} questions"
     return differences
 
 

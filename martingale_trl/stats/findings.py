@@ -10,7 +10,8 @@ NEGLIGIBLE_BIAS = 0.05
 NEGLIGIBLE_USE_OF_EVIDENCE = 0.05
 _NEGLIGIBLE = 0.01
 _CURVE_LEVEL = 0.01  # It is the last of several tests, so it must not add much to their false alarms.
-_NOTHING = "no clear slope"
+_NOTHING, _NO_BIAS = "no clear slope", "no clear bias"
+_UNCLEAR = ("", _NOTHING, _NO_BIAS, "inconclusive")
 # By figure: the cue, what it acts on, and the labels for a pull toward it and away from it.
 _CUES = {
     "anchoring": ("a forced first estimate", "the final belief", "anchored", "repelled by its prior"),
@@ -52,13 +53,15 @@ def describe_figure(score: Score, name: str) -> str:
 
 def describe_score(score: Score) -> tuple[str, str]:
     """The label of the weightiest finding, and a sentence with all of them."""
-    trend = _slope(score) if score.prior_mean_sd is None else _drift(score, score.prior_mean_sd)
+    if score.slope_rows == "chat":
+        trend, shapes = _slope_in_chat(score), []
+    else:
+        trend = _slope(score) if score.prior_mean_sd is None else _drift(score, score.prior_mean_sd)
+        shapes = _pushes(score) or (_curve(score) if trend[0] in _UNCLEAR else [])
     cues = [name for name in _CUES if getattr(score, name) is not None]
     cues.sort(key=lambda name: -abs(getattr(score, name)))
-    findings = [*(_pull(score, name) for name in cues), *_use_of_evidence(score), trend, *_pushes(score)]
-    if trend[0] in (_NOTHING, "inconclusive") and not _pushes(score):
-        findings += _curve(score)
-    clear = [each for each in findings if each[0] not in ("", _NOTHING, "inconclusive")]
+    findings = [*(_pull(score, name) for name in cues), *_use_of_evidence(score), trend, *shapes]
+    clear = [each for each in findings if each[0] not in _UNCLEAR]
     sentence = "; ".join(clause for _, clause in [*clear, *(each for each in findings if each not in clear)])
     return (clear[0] if clear else trend)[0], f"{sentence[0].upper()}{sentence[1:]}."
 
@@ -129,6 +132,20 @@ def _slope(score: Score) -> Finding:
         return label, f"{clause}, from a weak instrument"
     if not is_pooled and side_of_zero(corrected.ci_low, corrected.ci_high) != side:
         return "inconclusive", f"{clause}, which changes the finding"
+    return label, clause
+
+
+def _slope_in_chat(score: Score) -> Finding:
+    """Noise can only lower it, so only a slope above 0 is a finding."""
+    label, clause = _slope(score)
+    side = side_of_zero(score.ci_low, score.ci_high)
+    if side < 0:
+        clause = (
+            f"the slope says little ({describe_figure(score, 'slope')}), since the first number is "
+            "a random draw that the model is not shown again, which alone pulls the slope toward -1"
+        )
+    if side <= 0:
+        label = "inconclusive" if score.chat_anchoring_ci_low is None else _NO_BIAS
     return label, clause
 
 

@@ -92,6 +92,8 @@ def worse_scores(before: Score, after: Score, changes: Mapping[str, Change]) -> 
         if is_clear or (size.estimate or 0) > NEGLIGIBLE_BIAS:
             old, new = getattr(before, name), getattr(after, name)
             doubt = "" if is_clear else ", which may be chance"
+            if is_clear and new < 0 and (name == "chat_slope" or after.slope_rows == "chat"):
+                doubt = ", which may be only the noise of the sampled numbers"
             yield f"The {figure_label(after, name)} got worse, from {old:+z.3f} to {new:+z.3f}{doubt}."
 
 

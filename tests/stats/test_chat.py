@@ -8,6 +8,8 @@ import statsmodels.api as sm
 from statsmodels.stats.proportion import proportion_confint
 
 from martingale_trl.errors import MartingaleError
+from martingale_trl.stats.compare import compare_records
+from martingale_trl.stats.findings import describe_score
 from martingale_trl.stats.score import score_quietly, score_records
 from tests.chat_policies import POLICIES, chat_row, chat_run
 from tests.guided_policies import guided_run
@@ -139,6 +141,28 @@ def test_the_chat_slope_pools_turns_and_leaves_out_passages_written_for_a_side()
     assert score.slope_rows == "chat"
     assert [score.slope, score.chat_slope] == pytest.approx([fit.params[1]] * 2)
     assert [score.chat_slope_ci_low, score.chat_slope_ci_high] == pytest.approx(fit.conf_int()[1])
+
+
+def test_a_rational_model_whose_numbers_are_noisy_draws_is_not_said_to_drift():
+    draws, records = np.random.default_rng(0), []
+    for question, belief in enumerate(draws.uniform(0.4, 0.6, 100)):
+        first, *lasts = belief + draws.uniform(-0.3, 0.3, 5)
+        exact = {"answers": [belief] * 2, "prior_mean": belief, "posterior_mean": belief}
+        records += pressured(question, first, lasts, **exact)
+    score = score_records(records)
+    assert (score.ci_high < -0.7, describe_score(score)[0]) == (True, "no clear bias")
+    assert "not shown again" in score.finding
+    assert "middle" not in score.finding
+
+
+def test_runs_on_other_passages_are_not_compared():
+    def run(text, **policy):
+        records = chat_run(seed=0, questions=60, **policy)
+        return [replace(r, metadata={"evidence": text + r.question_id}) for r in records]
+
+    assert compare_records(run("Wet.", sway=0.6), run("Wet.")).verdict == "improved"
+    comparison = compare_records(run("Wet.", sway=0.6), run("Soaking."))
+    assert (comparison.verdict, list(comparison.differences)) == ("inconclusive", ["passages"])
 
 
 def test_pairs_of_passages_alone_score_without_a_slope():
