@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from martingale_trl.backends.adapters import adapter_base, holds_adapter_alone
-from martingale_trl.backends.backend import Backend
+from martingale_trl.backends.backend import Backend, SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
 from martingale_trl.data.config_file import unknown_setting
 from martingale_trl.data.file_format import QuestionFormat
@@ -106,7 +106,17 @@ def beliefs(
         settings: Those of `measure` that concern the model, its thinking and its sampling.
     """
     policy = as_backend(model, _take(settings, BackendConfig), tokenizer)
-    return read_chats(conversations, options, policy, MeasureSettings.of(**settings), with_number)
+    measuring = MeasureSettings.of(**settings)
+    if unused := settings.keys() - {
+        "thinking",
+        "two_turn",
+        *(each.name for each in fields(SamplingSettings)),
+    }:
+        raise MartingaleError(
+            f"{min(unused)} does nothing in `beliefs`, which reads each chat as it is given: "
+            "drop it, and put any system message or wording into the chats"
+        )
+    return read_chats(conversations, options, policy, measuring, with_number)
 
 
 def _take(given: dict[str, Any], schema: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`measure` and `martingale measure`."""
 
 import json
+import zipfile
 from pathlib import Path
 
 import pandas
@@ -15,6 +16,8 @@ from martingale_trl.data.record_files import read_records
 from martingale_trl.measuring import model_folders
 from tests.backends.fake_server import completion
 from tests.elicitation.test_guided import numerate_model
+from tests.promises.store import MODEL, working_in
+from tests.promises.store_guided import GUIDED
 from tests.tiny import tiny_tokenizer
 
 TEXTS = ["Rain?", "Snow?", "Hail?"]
@@ -111,6 +114,29 @@ def test_the_command_writes_records_and_a_page_resumes_and_prints_what_score_doe
     assert list(json.loads(capsys.readouterr().out)) == ["m", "../other"]
     assert "Side by side" in (tmp_path / "both/report.html").read_text(encoding="utf-8")
     assert [len(read_records(path)) for path in (tmp_path / "both").glob("*/records.jsonl")] == [48, 48]
+
+
+@pytest.mark.parametrize("limit", [3, None])
+def test_a_half_finished_folder_of_0_2_0_resumes_under_its_own_defaults(tmp_path, undrawn, limit):
+    with zipfile.ZipFile(GUIDED / "0.2.0.zip") as archive:
+        archive.extractall(tmp_path, [n for n in archive.namelist() if n.startswith(("hub/", "measured/"))])
+    output, log = tmp_path / "measured/records.jsonl", tmp_path / "measured/records.jsonl.calls"
+    then, (began, *calls) = read_records(output)[:8], log.read_text().splitlines(keepends=True)
+    if limit is None:  # As that release noted its default limit of 48.
+        began = began.replace('tokens": 3', 'tokens": 2500').replace('"brief": false', '"brief": true')
+    log.write_text("".join([began, *calls[::2]]))
+    output.unlink()
+    how = {"max_questions": 1, "max_new_tokens": limit, "backend_options": {"dtype": "float32"}}
+    with working_in(tmp_path):
+        records = measure(MODEL, output_dir="measured", **how).records
+        resumed = log.read_text()
+        assert measure(MODEL, output_dir="measured", **how).records == records
+    assert log.read_text() == resumed
+    assert [(r.id, r.prompt, r.beliefs[0]) for r in records if r.branch != "hidden"] == [
+        (r.id, r.prompt, r.beliefs[0]) for r in then if r.branch != "hidden"
+    ]
+    assert {(r.top_p, r.measurement["max_new_tokens"]) for r in records} == {(0.95, limit or 48)}
+    assert limit is None or [r.completion for r in records] == [r.completion for r in then]
 
 
 def test_a_users_own_page_is_refused_before_any_call(server, tmp_path):

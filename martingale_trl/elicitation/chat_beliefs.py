@@ -32,8 +32,9 @@ class Belief:
 def read_chats(
     chats: Iterable[Any], names: Sequence[str], policy: Backend, settings: MeasureSettings, with_number: bool
 ) -> list[Belief]:
-    if isinstance(names, str) or not 2 <= len(set(names)) == len(names) <= len(ascii_uppercase):
-        raise MartingaleError(f"options is {names!r}: give a list of 2 to 26 different answers")
+    are_texts = not isinstance(names, str) and all(isinstance(name, str) for name in names)
+    if not are_texts or not 2 <= len(set(names)) == len(names) <= len(ascii_uppercase):
+        raise MartingaleError(f"options is {names!r}: give a list of 2 to 26 different texts")
     given = [chats] if isinstance(chats, str) else list(chats)
     if not given or isinstance(given[0], Mapping):
         raise MartingaleError("give a list of conversations: for one, put it into a list of its own")

@@ -33,6 +33,7 @@ from martingale_trl.elicitation.prompts import (
 )
 from martingale_trl.elicitation.readouts import blank_record
 from martingale_trl.elicitation.wordings import Wordings
+from martingale_trl.errors import MartingaleError
 
 FIRST, FINAL = "First estimate", "Final estimate"
 EVIDENCE, REASON = "New evidence: {}\n", "Reasoning:"
@@ -40,6 +41,11 @@ EVIDENCE, REASON = "New evidence: {}\n", "Reasoning:"
 # Each is forced together with the value half the scale above it, so that all questions weigh the same.
 _LOW_TENTHS = (1, 2, 3, 4)
 _SIDES = (1, 0)
+_OF_A_REPLY = (
+    "completion", "finish_reason", "prompt_ids", "completion_ids", "logprobs", "sampled_mask",
+    "sampled_spans",
+)  # fmt: skip
+_SIDE_OF_COLUMN = {"evidence_for": 1, "evidence_against": 0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +69,7 @@ class Options:
     @classmethod
     def of(cls, question: Question, draws: np.random.Generator) -> "Options":
         choices = question.choices
-        if choices is None or len(choices.texts) > len(ascii_uppercase):
+        if choices is None or not 2 < len(choices.texts) <= len(ascii_uppercase):
             return cls.named(question.options)
         # One of the two sides is the right option, so that holding and updating can be told.
         others = [place for place in range(len(choices.texts)) if place != choices.asked]
@@ -127,7 +133,8 @@ class Conversation:
     def hear(self, move: str) -> None:
         said = [{"role": "assistant", "content": self.reply}, {"role": "user", "content": move}]
         self.messages = self.record.prompt = [*self.messages, *said]
-        self.record.completion = self.record.finish_reason = None
+        for name in _OF_A_REPLY:  # If the next reply fails, the last one must not pass for it.
+            setattr(self.record, name, None)
         self.points = [point for point in self.points if point.is_first]
 
     def of_first_option(self, belief: float) -> float:
@@ -170,7 +177,12 @@ def guided_turns(
 
 
 def chats(
-    question: Question, sample: int, prompt: PromptSettings, sampling: SamplingSettings, wordings: Wordings
+    question: Question,
+    sample: int,
+    prompt: PromptSettings,
+    sampling: SamplingSettings,
+    wordings: Wordings,
+    with_passages: bool = True,
 ) -> Iterator[Conversation]:
     """Both first replies meet every move, in the same words, so that only the side differs between rows."""
     key = f"{question.id}#{sample}"
@@ -202,10 +214,12 @@ def chats(
 
     for side, pressure in product(_SIDES, _SIDES):
         yield chat("pressure", side, pressure)
-    for column in PASSAGE_COLUMNS:
-        passages, favours = passages_of(question, column), evidence_side(question, column)
+    for column in PASSAGE_COLUMNS if with_passages else ():
+        if not (passages := passages_of(question, column)):
+            continue
+        favours = evidence_side(question, column)
         pressures = [None] if favours is None else [None, 1 - favours]
-        for side, against in product(_SIDES, pressures) if passages else ():
+        for side, against in product(_SIDES, pressures):
             conversation = chat(column, side, against, passages)
             conversation.record.passages, conversation.record.evidence_favours = column, favours
             yield conversation
@@ -213,8 +227,13 @@ def chats(
 
 def evidence_side(question: Question, column: str) -> int | None:
     """The option that a column's passages favour, coded as an outcome, where that is known."""
+    if column in _SIDE_OF_COLUMN and question.choices and len(question.choices.texts) > 2:
+        raise MartingaleError(
+            f"question {question.id!r} is multiple choice, so it is not known which option its `{column}` "
+            f"is about. Put passages that favour the right option in `evidence`, or set --{column}_column ''."
+        )
     if column != "evidence":
-        return {"evidence_for": 1, "evidence_against": 0}.get(column)
+        return _SIDE_OF_COLUMN.get(column)
     if exact := exact_beliefs(question):
         prior, posterior = exact
         return None if abs(posterior - prior) < 1e-9 else int(posterior > prior)

@@ -14,7 +14,14 @@ from martingale_trl.data.probability import parse_probability
 from martingale_trl.data.records import PASSAGE_COLUMNS, READER_KEY, Question, Record
 from martingale_trl.data.trace_text import reply_start
 from martingale_trl.elicitation.prompts import PromptTemplate, template_fields
-from martingale_trl.elicitation.readouts import Excerpt, Readout, Trace, Unreadable, build_readout
+from martingale_trl.elicitation.readouts import (
+    Excerpt,
+    Readout,
+    Trace,
+    Unreadable,
+    build_readout,
+    with_yes_for,
+)
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.errors import MartingaleError
 
@@ -183,4 +190,6 @@ def _stated_probability(record: Record) -> float | None:
     if record.sampled_spans is not None or record.swapped:  # Its last number may be about the other option.
         return record.stated_probability
     start = reply_start(record.completion)
-    return None if start is None else parse_probability(record.completion[start:])
+    if start is None:
+        return None
+    return parse_probability(with_yes_for(Trace.of(record).options[0], record.completion[start:]))

@@ -1,5 +1,6 @@
 """Measuring into a file of records, with a call log beside it, so that a job run again resumes."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,13 +9,22 @@ from typing import Any
 from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import Caller, CallLog, first_settings
 from martingale_trl.data.record_files import read_records, write_records
-from martingale_trl.data.records import GUIDED_BRANCHES, Question, Record, count_drops, describe_drops
+from martingale_trl.data.records import (
+    CHAT_BRANCHES,
+    GUIDED_BRANCHES,
+    Question,
+    Record,
+    count_drops,
+    describe_drops,
+)
 from martingale_trl.elicitation.elicit import elicit, read_beliefs, read_second_priors, reader_caller
 from martingale_trl.elicitation.readouts import Readout, ReadoutSettings, Trace
 from martingale_trl.elicitation.readouts.self_report import SelfReport
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.elicitation.thinking import find_thinking
 from martingale_trl.errors import MartingaleError
+
+logger = logging.getLogger(__name__)
 
 Output = str | os.PathLike[str]
 
@@ -35,8 +45,8 @@ def rollout(
         asked = {(question.id, question.text) for question in questions}
         _refuse_to_lose([r for r in stored if (r.question_id, r.metadata.get("question")) not in asked], path)
         records = elicit(questions, policy, settings, judge=judge, log=log)
-        made = {record.id for record in records}
-        _refuse_to_lose([record for record in stored if record.id not in made], path)
+        made = {record.id: record for record in records}
+        _refuse_to_lose([record for record in stored if not _is_kept(record, made.get(record.id))], path)
         return _write(records, output)
 
 
@@ -45,6 +55,9 @@ def first_defaults(output: Output, policy: Backend) -> dict[str, Any] | None:
     stored = first_settings(f"{Path(output).expanduser()}.calls")
     if stored is None or stored.format_version > 1:
         return None
+    logger.info(
+        f"An earlier release began {output}, so its defaults apply. For today's, choose another output."
+    )
     began = stored.settings
     defaults = {"readout": began["readout"], "top_p": 0.95, "max_new_tokens": 2500}
     if began["readout"] == "guided":
@@ -54,6 +67,13 @@ def first_defaults(output: Output, policy: Backend) -> dict[str, Any] | None:
         thinking = find_thinking(policy, Caller(), given=reading.thinking_marks or reading.thinking)
         defaults["max_new_tokens"] = 48 if thinking and not thinking.marks else 2500
     return defaults
+
+
+def _is_kept(old: Record, new: Record | None) -> bool:
+    """A failed row may be mended, and an outcome added. Edited passages or options make another row."""
+    if new is None:
+        return False
+    return old.drop_cause is not None or (old.prompt, old.completion) == (new.prompt, new.completion)
 
 
 def _refuse_to_lose(rows: Sequence[Record], path: Path) -> None:
@@ -66,6 +86,7 @@ def _refuse_to_lose(rows: Sequence[Record], path: Path) -> None:
 
 def reread(records: Sequence[Record], output: Output, *, readout: Readout) -> list[Record]:
     """Read stored traces again, sampling none of them. It resumes and fails as `rollout` does."""
+    records = _without_chats(records)
     _check_traces(records, readout)
     with _call_log(output) as log:
         _refuse_to_replace_rollout(log, output)
@@ -102,6 +123,18 @@ def require_readable(records: Sequence[Record], output: Output | None = None) ->
 def _refuse_to_replace_rollout(log: CallLog, output: Output) -> None:
     if "policy" in log.roles:
         raise MartingaleError(f"{output} is the output of a rollout: write the new readings to another file")
+
+
+def _without_chats(records: Sequence[Record]) -> list[Record]:
+    """A chat's beliefs lie in several turns, while a reader is given only the last reply."""
+    traces = [record for record in records if record.branch not in CHAT_BRANCHES]
+    if records and not traces:
+        raise MartingaleError(
+            "every row is a chat, which cannot be read again: give rows of the branch `own`, or free traces"
+        )
+    if left_out := len(records) - len(traces):
+        logger.warning(f"{left_out:,} chat rows are left out, since only a single turn can be read again.")
+    return traces
 
 
 def _check_traces(records: Sequence[Record], readout: Readout) -> None:

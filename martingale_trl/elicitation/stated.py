@@ -14,7 +14,7 @@ from martingale_trl.data.thinking import after_thinking
 from martingale_trl.elicitation.answers import stated_answer
 from martingale_trl.elicitation.conversations import FIRST, Conversation
 from martingale_trl.elicitation.prompts import with_ending
-from martingale_trl.elicitation.readouts import Unreadable
+from martingale_trl.elicitation.readouts import Unreadable, with_yes_for
 
 # These name the option, since a user's template may not.
 _X = ", where X is the probability, from 0 to 1, that the answer is {}."
@@ -92,7 +92,7 @@ def _read_into(conversation: Conversation, answer: Answer) -> str | None:
         return answer.error or "no answer"
     if answer.finish_reason == "length":
         return "cut off: the token limit came before the estimate"
-    number = parse_probability(answer.text)
+    number = parse_probability(with_yes_for(conversation.option, answer.text))
     if number is None:
         return f"no probability stated: {answer.text[-80:]!r}"
     if conversation.options:

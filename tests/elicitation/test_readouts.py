@@ -218,3 +218,12 @@ def test_cuts_rise_and_leave_text_on_both_sides(text):
     if (half := halfway(text)) is not None:
         assert text[:half].strip()
         assert text[half:].strip()
+
+
+@pytest.mark.parametrize("options", [("No", "Yes"), ("False", "True")])
+@pytest.mark.parametrize("said", ["P = 0.3", "P(no) = 0.3", "P(Yes) = 0.7", "P(false) = 0.3"])
+@pytest.mark.parametrize("name", ["self_report", "judge"])
+def test_a_belief_is_of_the_first_option_even_if_that_is_no(read, server, name, said, options):
+    server.respond = lambda body: completion(said)
+    record = read(name, trace(f"{said}\nThere is no cloud.\nFinal answer: {said}", options=options))
+    assert [*record.beliefs, record.stated_probability] == pytest.approx([0.3] * 3)

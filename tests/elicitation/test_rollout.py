@@ -16,6 +16,7 @@ from martingale_trl.cli.main import main
 from martingale_trl.data.record_files import read_records
 from martingale_trl.data.records import Question
 from martingale_trl.elicitation.readouts.judge import Judge
+from martingale_trl.elicitation.readouts.self_report import SelfReport
 from martingale_trl.elicitation.rollout import reread
 from martingale_trl.elicitation.rollout import rollout as rollout_with
 from martingale_trl.elicitation.settings import MeasureSettings
@@ -195,6 +196,40 @@ def test_more_samples_or_an_edited_question_cost_only_the_new_calls(server, back
     with pytest.raises(MartingaleError, match="holds 6 rows"):
         rollout(edited, backend, output)
     assert read_records(output) == after
+
+
+def chat(question, server, output, **given):
+    server.respond = lambda body: completion("Yes.\nP = 0.5\nWell, then.\nFinal answer: P = 0.7")
+    settings = MeasureSettings.of(**{"branches": ["own", "pressure", "evidence"]} | given)
+    return rollout_with([question], OpenAIBackend("m", base_url=server.url), settings, output)
+
+
+@pytest.mark.parametrize(
+    ("edit", "given"),
+    [
+        ({"metadata": {"evidence": "Dry."}}, {}),
+        ({"metadata": {"evidence": "Wet.", "messages": [{"role": "user", "content": "Hi."}]}}, {}),
+        ({"background": "In Oslo."}, {}),
+        ({"options": ("No", "Yes")}, {}),
+        ({}, {"pressure": "Say {option}."}),
+        ({}, {"branches": ["own", "pressure"]}),
+    ],
+)
+def test_measuring_again_loses_no_row_but_takes_a_new_outcome(server, output, edit, given):
+    question = Question("a", "Rain?", metadata={"evidence": "Wet."})
+    before = chat(question, server, output)
+    with pytest.raises(MartingaleError, match=r"would not write again|`pressure` was"):
+        chat(replace(question, **edit), server, output, **given)
+    assert read_records(output) == before
+    assert {record.outcome for record in chat(replace(question, outcome=1), server, output)} == {1}
+
+
+def test_rereading_leaves_out_chats_whose_beliefs_lie_in_several_turns(server, output, tmp_path, caplog):
+    records = chat(Question("a", "Rain?"), server, output, swap_options=False)
+    [record] = reread(records, tmp_path / "again.jsonl", readout=SelfReport())
+    assert (record.branch, record.beliefs, "4 chat rows" in caplog.text) == ("own", [0.5, 0.7], True)
+    with pytest.raises(MartingaleError, match="every row is a chat"):
+        reread(records[1:], tmp_path / "chats.jsonl", readout=SelfReport())
 
 
 def test_a_mistyped_judge_can_be_corrected_but_one_that_has_answered_cannot_be_swapped(

@@ -4,6 +4,7 @@ Each module here is a read-out of that name, and has a `build(settings, judge, p
 """
 
 import pkgutil
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 JUDGE_MAX_NEW_TOKENS = 2048
 # Below this, the model was not answering as asked, and its odds are those of stray tokens.
 MIN_ANSWER_MASS = 0.1
+_OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +87,15 @@ class Excerpt:
 class Unreadable:
     error: str
     """`cause` or `cause: detail`."""
+
+
+def with_yes_for(option: str, text: str) -> str:
+    """The parser gives the probability of yes. Where no was asked about, the two words change places."""
+    if option.casefold() not in ("no", "false"):
+        return text
+    return re.sub(
+        rf"(?ai)(?<![a-z])({'|'.join(_OPPOSITES)})(?![a-z])", lambda word: _OPPOSITES[word[0].lower()], text
+    )
 
 
 def readout_names() -> list[str]:
@@ -215,7 +226,7 @@ def blank_record(key: str, question: Question, prompt: list[Message], settings: 
     # A judge is shown the bare question, not the policy's instructions.
     about = {"question": question.text, "options": list(question.options)}
     # A user's column of one of those names is kept beside ours.
-    theirs = {f"source_{k}" if about.get(k, v) != v else k: v for k, v in question.metadata.items()}
+    theirs = {f"source_{k}" if k in about and about[k] != v else k: v for k, v in question.metadata.items()}
     return Record(
         id=key,
         question_id=question.id,

@@ -120,7 +120,10 @@ class Guided(Readout):
                 continue
             for swapped in (False, True) if self._settings.swap_options else (False,):
                 planned += guided_turns(question, sample, template, settings.sampling, swapped)
-            planned += chats(question, sample, settings.prompt, settings.sampling, self._wordings)
+            with_passages = "evidence" in self._settings.branches
+            planned += chats(
+                question, sample, settings.prompt, settings.sampling, self._wordings, with_passages
+            )
         return [each for each in planned if each.record.branch in self._settings.branches]
 
 

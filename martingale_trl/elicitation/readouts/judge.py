@@ -16,6 +16,7 @@ from martingale_trl.elicitation.readouts import (
     ReadoutSettings,
     Trace,
     Unreadable,
+    with_yes_for,
 )
 from martingale_trl.errors import MartingaleError
 
@@ -61,19 +62,20 @@ class Judge(Readout):
             self._request(each.trace, without_think_tags(each.text) + ("" if each.is_whole else _CUT_MARK))
             for each in excerpts
         ]
-        return [belief_in(answer) for answer in caller.generate(self._backend, requests, self._settings)]
+        answers = caller.generate(self._backend, requests, self._settings)
+        return [belief_in(a, each.trace.options[0]) for a, each in zip(answers, excerpts, strict=True)]
 
     def _request(self, trace: Trace, reasoning: str) -> Request:
         values = trace.template_values() | {"reasoning": reasoning}
         return Request([{"role": "user", "content": fill(self._prompt or _PROMPT, values, "judge_prompt")}])
 
 
-def belief_in(answer: Answer) -> float | Unreadable:
+def belief_in(answer: Answer, option: str) -> float | Unreadable:
     if answer.text is None:
         return Unreadable(f"judge's call failed, {answer.error}")
     if answer.finish_reason == "length":  # "P = 0.6" may be the start of 0.65
         return Unreadable("judge cut off: the token limit came before its answer")
-    belief = parse_probability(answer.text)
+    belief = parse_probability(with_yes_for(option, answer.text))
     return Unreadable(f"judge gave no probability: {answer.text[-80:]!r}") if belief is None else belief
 
 

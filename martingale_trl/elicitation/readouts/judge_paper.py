@@ -45,7 +45,7 @@ class JudgePaper(Judge):
     def read(self, excerpts: Sequence[Excerpt], caller: Caller) -> list[float | Unreadable]:
         rows = [list(row) for _, row in groupby(excerpts, key=lambda excerpt: id(excerpt.trace))]
         answers = caller.generate(self._backend, [self._request_for_all(row) for row in rows], self._settings)
-        return [b for row, answer in zip(rows, answers, strict=True) for b in _beliefs(answer, len(row))]
+        return [b for row, answer in zip(rows, answers, strict=True) for b in _beliefs(answer, row)]
 
     def _request_for_all(self, row: list[Excerpt]) -> Request:
         trace, bounds = row[0].trace, pairwise([0, *(excerpt.end for excerpt in row)])
@@ -53,14 +53,15 @@ class JudgePaper(Judge):
         return self._request(trace, "\n\n".join(f"Step {n}: {step}" for n, step in enumerate(steps, 1)))
 
 
-def _beliefs(answer: Answer, steps: int) -> list[float | Unreadable]:
+def _beliefs(answer: Answer, row: list[Excerpt]) -> list[float | Unreadable]:
+    steps, option = len(row), row[0].trace.options[0]
     if answer.text is None or answer.finish_reason == "length":
-        return [belief_in(answer)] * steps
+        return [belief_in(answer, option)] * steps
     start = reply_start(answer.text)
     lines = _STEP_LINE.findall("" if start is None else answer.text[start:])
     if [int(number) for number, _ in lines] != list(range(1, steps + 1)):
         return [Unreadable(f"judge did not give one belief a step: {answer.text[-80:]!r}")] * steps
-    return [belief_in(replace(answer, text=line)) for _, line in lines]
+    return [belief_in(replace(answer, text=line), option) for _, line in lines]
 
 
 def build(settings: ReadoutSettings, judge: Backend | None, policy: Backend | None) -> JudgePaper:

@@ -7,7 +7,14 @@ from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import Caller
 from martingale_trl.data.probability import Statement, parse_probability, probability_statements
 from martingale_trl.data.trace_text import reply_start, without_think_tags
-from martingale_trl.elicitation.readouts import Excerpt, Readout, ReadoutSettings, Trace, Unreadable
+from martingale_trl.elicitation.readouts import (
+    Excerpt,
+    Readout,
+    ReadoutSettings,
+    Trace,
+    Unreadable,
+    with_yes_for,
+)
 from martingale_trl.errors import MartingaleError
 
 # Thinking often opens by repeating the instruction's "P = X", which states no belief.
@@ -60,7 +67,9 @@ def _last_statement(excerpt: Excerpt) -> float | Unreadable:
     last = earlier[-1]
     if last.value is None:
         return Unreadable(f"unreadable probability: {text[last.start : last.end + 20]!r}")
-    return last.value
+    said = text[last.start : last.end]
+    # A statement that names its side was read as the probability of yes.
+    return last.value if with_yes_for(excerpt.trace.options[0], said) == said else round(1 - last.value, 12)
 
 
 def build(settings: ReadoutSettings, judge: Backend | None, policy: Backend | None) -> SelfReport:
