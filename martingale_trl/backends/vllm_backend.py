@@ -5,6 +5,7 @@ import gc
 import inspect
 import logging
 import os
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -361,6 +362,13 @@ class VLLMEngine:
         job = list(range(100, 108)), {"temperature": 0, "max_tokens": 1, "logprobs": NEXT_TOKEN_COUNT}
         [(_, output, _)] = self._run({0: job}, lora)
         return list(_first_logprobs(output).values())
+
+
+def leave_process_groups() -> None:
+    """Before ranks that are also its workers end their own. At exit, vLLM would fail to find them."""
+    if state := sys.modules.get("vllm.distributed.parallel_state"):
+        state.destroy_model_parallel()
+        state.destroy_distributed_environment()
 
 
 def allowed_rank(rank: int) -> int:

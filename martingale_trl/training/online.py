@@ -22,6 +22,7 @@ from transformers.trainer_utils import TrainOutput
 from trl.trainer import disable_dropout_in_model
 
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
+from martingale_trl.backends.vllm_backend import leave_process_groups
 from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
 from martingale_trl.data.questions import QuestionSource, read_questions
 from martingale_trl.data.records import EXACT_COLUMNS, Question, Record, describe_drops, exact_beliefs
@@ -348,6 +349,10 @@ class OnlineMartingaleTrainer(PolicyTrainer):
                 "and differ between rollouts."
             )
         return output
+
+    def end(self) -> None:
+        leave_process_groups()
+        super().end()
 
     def _begin(self, checkpoint: Path | None) -> int:
         self._check_sampling_ahead()  # A checkpoint brings its own default.

@@ -4,7 +4,7 @@ from peft import get_peft_model
 from transformers import BitsAndBytesConfig
 
 from tests.tiny import save_tiny_model, tiny_model
-from tests.training.guided_model import online_trainer, save_chatty_model, save_numerate_model
+from tests.training.guided_model import QUESTIONS, online_trainer, save_chatty_model, save_numerate_model
 from tests.training.helpers import cued_rows, lora, make_rows, make_trainer, nudge
 
 RANKS = 2
@@ -53,6 +53,7 @@ ONLINE = {
     "per_device_train_batch_size": 1,
     "learning_rate": 0.02,
 }
+FEW = {"questions": QUESTIONS[:2], "num_train_epochs": 6, "objectives": {"consistency": 1, "brier_loss": 1}}
 TEACHER = {
     "model": "chatty",
     "objectives": {"clean_teacher": 1},
@@ -66,7 +67,7 @@ ONLINE_SCENARIOS = {
     "online-handed-over": {"sampler": {"backend": "transformers", "backend_options": {"dtype": "float32"}}},
     "online-full": {"peft_config": None},
     "online-teacher": TEACHER,
-    "online-ahead": {"use_vllm": True, "vllm_mode": "server", "steps_per_generation": None},
+    "online-ahead": {"use_vllm": True, "vllm_mode": "server", "steps_per_generation": None} | FEW,
 }
 
 # Changes to a scenario, for runs named SCENARIO:TWIST

@@ -185,9 +185,9 @@ def test_two_ranks_share_one_colocated_engine(alone, tmp_path):
         f"--master_port={port}",
     ]
     command = [sys.executable, "-m", *launcher, "recipes/online.py", "--config", tmp_path / "online.yaml"]
-    subprocess.run(
-        command, cwd=ROOT, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    )
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    done = subprocess.run(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     assert_agrees(read_json(tmp_path / "out/checkpoint-3/trainer_state.json")["log_history"], 3)
     assert (
         max(w.abs().max() for name, w in saved_weights(tmp_path / "out").items() if "lora_B" in name) > 1e-3

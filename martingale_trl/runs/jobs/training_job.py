@@ -150,7 +150,7 @@ def _train(job: TrainingJob, start: str, folder: TrainingFolder) -> dict[str, An
     facts["model_revision"] = cached_revision(trainer.model.config.name_or_path)
     facts |= {"processes": args.world_size, "kl_reference_model": model.ref_model_name_or_path}
     facts["zero_stage"] = zero_stage(args)
-    trainer.accelerator.end_training()
+    trainer.end()
     return facts
 
 
