@@ -20,10 +20,11 @@ from trl import GRPOConfig, GRPOTrainer
 from martingale_trl import MartingaleReward, OnlineMartingaleConfig, OnlineMartingaleTrainer
 from martingale_trl.data.builtin import builtin_questions
 from martingale_trl.elicitation.prompts import PromptSettings
-from martingale_trl.elicitation.readouts import build_readout
+from martingale_trl.elicitation.readouts import ReadoutSettings, build_readout
 from martingale_trl.hardware import keep_freed_memory
 
 QUESTIONS_PER_STEP, GENERATIONS = 4, 8
+ARMS = {"consistency": {"consistency": 1, "brier_loss": 10}, "martingale reward": {"martingale": 1}}
 
 
 class StepTimer(TrainerCallback):
@@ -68,7 +69,7 @@ def main() -> None:
         }
         lora = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
         ours = {}
-        for name, objectives in (("default objectives", None), ("martingale reward", {"martingale": 1})):
+        for name, objectives in ARMS.items():
             config = OnlineMartingaleConfig(
                 **shared, per_device_train_batch_size=QUESTIONS_PER_STEP, objectives=objectives
             )
@@ -83,7 +84,7 @@ def main() -> None:
             trainer.train()
             ours[name] = timer.seconds, fmean(sampling[1:])
 
-        template = build_readout("guided").template(PromptSettings())
+        template = build_readout(ReadoutSettings()).template(PromptSettings())
         grpo = GRPOTrainer(
             args.model,
             [MartingaleReward(), length_reward],

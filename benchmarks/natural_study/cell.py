@@ -32,7 +32,7 @@ ARMS: dict[str, dict[str, Any]] = {
     MORE_EVIDENCE: {},
     EXACT: {"objectives": {"consistency": 1, "brier_loss": 10, "exact_loss": 10}},
     # The critic was tuned in simulation beside a Brier weight of 0.15, and this keeps that ratio.
-    "critic": {"objectives": {"consistency": 1, "brier_loss": 10, "critic": 67}, "window_questions": 64},
+    "critic": {"objectives": {"consistency": 1, "brier_loss": 10, "critic_0_2": 67}, "window_questions": 64},
     "no-outcomes": {"objectives": {"consistency": 1}},
     "shuffled": {"shuffle_rewards": True},
     "brier": {"objectives": {"brier_loss": 1}},

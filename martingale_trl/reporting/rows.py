@@ -188,8 +188,10 @@ def score_rows(scores: Mapping[str, Score], *, brief: bool = False) -> Rows:
 def tiles(scores: Sequence[Score]) -> list[tuple[str, str, str]]:
     """For a page's top: each main figure's label, its value in each run, and the last one's interval."""
     names = OF_A_CHAT if _has_chat(scores) else ("anchoring", "drift", "brier_posterior", "token_limit_share")
+    if all(score.slope_rows != "chat" for score in scores):  # A chat's slope is mostly sampling noise.
+        names = (*names, "slope")
     shown = []
-    for name in _present([name for name in FIGURES if name in (*names, "slope")], scores):
+    for name in _present([name for name in FIGURES if name in names], scores):
         (label, style), (_, low, high) = FIGURES[name], interval_of(scores[-1], name)
         note = "" if low is None else f"{low:{style}} to {high:{style}}"
         values = " → ".join(number(getattr(score, name), style) for score in scores)
@@ -330,6 +332,8 @@ def verdict_explanation(comparison: Comparison) -> str:
 def power_sentence(score: Score, effect_size: float = EFFECT_SIZE) -> str:
     """Empty for a score with no standard errors."""
     needed = score.questions_needed(effect_size)
+    if score.slope_rows == "chat":
+        needed.pop("slope", None)
     if not (names := [name for name in BIASES if name in needed]):
         return ""
     found = ", ".join(f"{heading(name).lower()} {score.detectable[name]:.3f}" for name in names)

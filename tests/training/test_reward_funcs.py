@@ -253,7 +253,6 @@ def test_a_run_that_rewarded_nothing_fails_unless_another_reward_taught_it(tmp_p
     ("changes", "warning"),
     [
         ({}, None),
-        ({"scale_rewards": "group"}, 'scale_rewards="group" divides'),
         ({"multi_objective_aggregation": "normalize_then_sum"}, "normalize_then_sum divides"),
         ({"mask_truncated_completions": True}, "hides the penalty"),
     ],
@@ -262,6 +261,13 @@ def test_settings_that_distort_the_reward_are_named_once(tmp_path, caplog, chang
     rl_trainer("grpo", tmp_path, BrierReward(), max_steps=2, **changes).train()
     ours = [record.message for record in caplog.records if record.name.startswith("martingale_trl")]
     assert [warning in message for message in ours] == ([True] if warning else [])
+
+
+def test_grpos_default_scaling_is_refused_before_a_step(tmp_path):
+    trainer = rl_trainer("grpo", tmp_path, BrierReward(), max_steps=2, scale_rewards="group")
+    with pytest.raises(MartingaleError, match='Set it to "batch" or "none"'):
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 def test_a_wrapper_works_if_it_passes_the_arguments_on(tmp_path):

@@ -33,7 +33,7 @@ class SelfReport(Readout):
         statements = _statements(trace.text)
         if len(statements) < 2:
             has_copied = len(probability_statements(trace.text)) > len(statements)
-            detail = ': the model copied the prompt\'s "P = X"' * has_copied
+            detail = ': the model copied the prompt\'s "P = X"' if has_copied else ""
             return Unreadable(f"{'only one' if statements else 'no'} probability stated{detail}")
         start = reply_start(trace.text)
         if start is None or statements[-1].start < start:

@@ -138,9 +138,10 @@ class MartingaleEvalCallback(TrainerCallback):
         from_each_rank(lambda: self._keep(records, state))
         score = score_quietly(records)
         if state.is_world_process_zero and (score.n_dropped or score.slope is None):
+            consequence = " There is no slope." if score.slope is None else ""
             logger.warning(
                 f"{self._name}, step {state.global_step}: of {len(records):,} rollouts, "
-                f"{describe_drops(score.dropped_by_cause)}.{' There is no slope.' * (score.slope is None)}"
+                f"{describe_drops(score.dropped_by_cause)}.{consequence}"
             )
         logs = score_logs(score, "ci_low", "ci_high", "p_value", "n_dropped", "dropped_share")
         logs["runtime"] = round(time.monotonic() - start, 2)

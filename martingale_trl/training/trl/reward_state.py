@@ -61,7 +61,7 @@ class RewardCall:
         return read_beliefs(traces, SelfReport())
 
     def distortions(self) -> list[str]:
-        """The trainer's settings that work against these rewards."""
+        """The trainer's settings that work against these rewards. GRPO's default scaling is refused."""
         args, found = self.trainer.args, []
         by_group = (
             "divides by each group's standard deviation, so a slight bias or error counts as much as a gross "
@@ -70,7 +70,7 @@ class RewardCall:
         if getattr(args, "multi_objective_aggregation", None) == "normalize_then_sum":
             found.append(f"normalize_then_sum {by_group} Use sum_then_normalize.")
         elif getattr(args, "scale_rewards", None) == "group":
-            found.append(f'scale_rewards="group" {by_group} Use "batch" or "none".')
+            raise MartingaleError(f'scale_rewards="group" {by_group} Set it to "batch" or "none".')
         if args.mask_truncated_completions:
             found.append("mask_truncated_completions=True hides the penalty on completions that are cut off.")
         return found
