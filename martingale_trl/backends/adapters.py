@@ -83,6 +83,8 @@ def adapter_base(adapter: str) -> str:
 
 def saved_template(adapter: str) -> Any:
     """The chat template that it was trained with, if that was saved with it."""
+    if not Path(adapter).is_dir():  # Only a server can see it.
+        return None
     file, config = Path(adapter, "chat_template.jinja"), Path(adapter, "tokenizer_config.json")
     with loading("the chat template of", adapter):
         if file.is_file():

@@ -10,8 +10,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_128
-
 _SAMPLED_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja"}
 _OTHER_MODEL_FILES = re.compile(r"merges\.txt|vocab\.txt|.*\.(model|tiktoken)|(modeling|tokenization)_.*\.py")
 _PIECES, _PIECE_BYTES = 64, 4096
@@ -108,6 +106,7 @@ _remembered_folder_hash = lru_cache(maxsize=64)(_folder_hash)
 def _file_hash(file: _FileVersion) -> str:
     """A large file's is kept in the Hub client's cache, so that 60 GB are read only once."""
     from huggingface_hub import constants
+    from xxhash import xxh3_128  # scripts/gpu_check.py runs the rest without it.
 
     note = Path(constants.HF_ASSETS_CACHE, "martingale_trl", "file_hashes", fingerprint(repr(file)))
     with suppress(OSError):

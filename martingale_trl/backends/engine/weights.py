@@ -7,10 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-from xxhash import xxh3_128
 
 from martingale_trl.backends.adapters import StoredModel
 from martingale_trl.backends.backend import LOCAL_MODELS
@@ -117,6 +115,10 @@ class Weights:
 
 def weights_fingerprint(model: Any) -> str:
     """A hash of a model in memory, which training may have changed since the last call."""
+    # scripts/gpu_check.py runs the rest without these.
+    from accelerate.utils import align_module_device
+    from xxhash import xxh3_128
+
     sample, whole = hashlib.sha256(), xxh3_128()
     for parameter in model.parameters():
         if not parameter.is_meta:
