@@ -11,12 +11,12 @@ lora_dropout: 0.0
 lora_target_modules: all-linear
 
 learning_rate: 3.0e-4
-max_steps: 56
+max_steps: 64
 per_device_train_batch_size: 2
 steps_per_generation: 4
 # Far below the default of 512, so that a CPU can do it.
 max_completion_length: 12
-sampler: {batch_size: 16}
+sampler: {batch_size: 24}
 
 logging_steps: 4
 save_steps: 8
