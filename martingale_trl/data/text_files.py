@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
-import chardet
-
 from martingale_trl.errors import MartingaleError
 
 Source = str | os.PathLike[str]
@@ -60,6 +58,8 @@ def reading(name: str, kind: str, fix: str) -> Iterator[None]:
 
 
 def _encoding_of(path: Path, name: str) -> str:
+    import chardet  # scripts/gpu_check.py runs the rest without it.
+
     with path.open("rb") as file:
         # Words of plain ASCII would only outvote the others, and a repeated word is no new evidence.
         lines = (line for line in file if not line.isascii() or b"\0" in line)

@@ -10,6 +10,7 @@ from martingale_trl.reporting.rows import capability_rows, change_rows, score_ro
 from martingale_trl.reporting.tables import markdown_table, markdown_text
 from martingale_trl.stats.capabilities import CapabilityChange
 from martingale_trl.stats.compare import Comparison
+from martingale_trl.training.card_usage import usage
 
 PLOT_NAME = "prior_against_update.png"
 
@@ -70,10 +71,9 @@ def model_card(
         "## Method",
         _METHOD,
         *([markdown_table([["Setting", "Value"], *shown])] if shown else []),
-        "## Use",
-        _usage(repo_id, base_model, is_adapter),
+        usage(repo_id, is_adapter, has_local_base=base_model is None),
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(parts)
 
 
 def _results(comparison: Comparison | None, capabilities: Sequence[CapabilityChange]) -> list[str]:
@@ -88,16 +88,3 @@ def _results(comparison: Comparison | None, capabilities: Sequence[CapabilityCha
         *(f"Warning: {markdown_text(warning)}" for warning in comparison.decisive_warnings),
         _LIMITS,
     ]
-
-
-def _usage(repo_id: str, base_model: str | None, is_adapter: bool) -> str:
-    lines = ["from transformers import AutoModelForCausalLM, AutoTokenizer", ""]
-    lines.append(f"tokenizer = AutoTokenizer.from_pretrained({repo_id!r})")
-    if is_adapter and base_model is None:
-        lines.insert(0, "from peft import PeftModel")
-        lines.append("base = AutoModelForCausalLM.from_pretrained('FOLDER_OF_THE_BASE_MODEL')")
-        lines.append(f"model = PeftModel.from_pretrained(base, {repo_id!r})")
-    else:
-        note = "  # needs peft" if is_adapter else ""
-        lines.append(f"model = AutoModelForCausalLM.from_pretrained({repo_id!r}){note}")
-    return "\n".join(["```python", *lines, "```"])

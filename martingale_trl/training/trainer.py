@@ -1,6 +1,7 @@
 """What both trainers share: building TRL's trainer, resuming, stopping when it diverges, and saving."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from copy import copy
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, set_seed
@@ -17,9 +18,13 @@ from transformers.trainer_utils import TrainOutput
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training import checkpoints, migration, models, refusals, sharding
 from martingale_trl.training._private import BaseTrainer
+from martingale_trl.training.card_usage import usage
 from martingale_trl.training.config import PolicyConfig, fill_defaults
 from martingale_trl.training.logs import RunningMeans
 from martingale_trl.training.output_folder import OutputFolder, hide_local_base
+
+_NO_BASE = "[None](https://huggingface.co/None)"
+_QUICK_START = re.compile(r"^## Quick start\n.*?(?=^## )", re.DOTALL | re.MULTILINE)
 
 
 class PolicyTrainer(BaseTrainer):
@@ -270,7 +275,7 @@ class PolicyTrainer(BaseTrainer):
                 hide_local_base(folder)
 
     def create_model_card(self, model_name: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """TRL's card, which would print "None" for a local base and for a model that is not on the Hub."""
+        """TRL's card, with our own example, and without its "None" for a local base."""
         if not self.is_world_process_zero():
             return
         folder = self.output_folder.path
@@ -280,8 +285,10 @@ class PolicyTrainer(BaseTrainer):
             super().create_model_card((model_name or name).removesuffix(".partial"), *args, **kwargs)
             card, base = folder / "README.md", Path(self.model.config.name_or_path).name
             text = card.read_text(encoding="utf-8")
-            text = text.replace("[None](https://huggingface.co/None)", f"the local model {base}".strip())
-            card.write_text(text.replace('model="None"', f"model={name!r}"), encoding="utf-8")
+            has_local_base = _NO_BASE in text
+            text = text.replace(_NO_BASE, f"the local model {base}".strip())
+            ours = usage(self.hub_model_id or name, isinstance(self.model, PeftModel), has_local_base)
+            card.write_text(_QUICK_START.sub(lambda _: f"{ours}\n", text), encoding="utf-8")
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         refusals.refuse_to_upload_rows(Path(self.args.output_dir))

@@ -67,7 +67,8 @@ ONLINE_SCENARIOS = {
     "online-handed-over": {"sampler": {"backend": "transformers", "backend_options": {"dtype": "float32"}}},
     "online-full": {"peft_config": None},
     "online-teacher": TEACHER,
-    "online-ahead": {"use_vllm": True, "vllm_mode": "server", "steps_per_generation": None} | FEW,
+    "online-ahead": FEW
+    | {"use_vllm": True, "vllm_mode": "server", "steps_per_generation": None, "learning_rate": 0.05},
 }
 
 # Changes to a scenario, for runs named SCENARIO:TWIST

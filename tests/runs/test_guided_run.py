@@ -148,8 +148,7 @@ def trainers_sampler(online, tmp_path, policy):
 def test_online_a_server_samples_for_the_trainer_too(online, tmp_path):
     policy = {"base_url": "http://127.0.0.1:1/v1", "served_model_name": "m"}
     sampler = trainers_sampler(online, tmp_path, policy)
-    assert (sampler.model, sampler.base_url) == ("m", policy["base_url"])
-    assert sampler.build().identity()["backend"] == "vllm_server"
+    assert (sampler.backend, sampler.model, sampler.base_url) == ("vllm_server", "m", policy["base_url"])
 
 
 def test_online_the_policys_vllm_samples_for_the_trainer_too(online, tmp_path):

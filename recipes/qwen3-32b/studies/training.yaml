@@ -25,4 +25,4 @@ arms:
   martingale_prompt: {system_prompt: martingale}
   martingale_trained:
     system_prompt: neutral
-    adapter: outputs/qwen3-32b-run/round-5/training/model  # Name the round that the run chose.
+    adapter: outputs/qwen3-32b-run/round-3/training/model  # Name the round that the run chose.
