@@ -10,7 +10,7 @@ from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.questions import read_questions
 from martingale_trl.data.records import Question
 
-TRAINING_QUESTIONS = 64  # Of each kind
+TRAINING_QUESTIONS = 80  # Of each kind
 SEEDS = (0, 1)
 
 

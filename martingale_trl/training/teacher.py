@@ -109,16 +109,20 @@ def from_stored_form(stored: dict[str, Any]) -> Targets:
 
 
 def _right_side(question: Question, column: str) -> int | None:
-    """A question with exact beliefs has none that its text could show."""
-    side = evidence_side(question, column) if column else question.outcome
-    return None if exact_beliefs(question) else side
+    """None where the text that was shown need not settle it: exact beliefs, or passages that were held back.
+
+    Fitted to such outcomes, the teacher's beliefs would all be near 0.5. A student that is taught those beside
+    what it knows states one number for everything.
+    """
+    if exact_beliefs(question) or (has_passages(question) and not column):
+        return None
+    return evidence_side(question, column) if column else question.outcome
 
 
 def _targets(answers: Answers, questions: Sequence[Question]) -> Targets:
     """Each kind of answer is calibrated apart.
 
-    A model leans one way with passages and another without, and "yes" is not "A". Questions that need their
-    passages are guesswork without them, and must not flatten what the model knows of the others.
+    A model leans one way with passages, another way without them and a third on facts, and "yes" is not "A".
     """
     targets: dict[str, dict[str, Target]] = {question.id: {} for question in questions}
     kinds = defaultdict(list)

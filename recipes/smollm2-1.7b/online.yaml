@@ -11,7 +11,11 @@ lora_dropout: 0.0
 lora_target_modules: all-linear
 
 learning_rate: 3.0e-4
-max_steps: 64
+# The numbers first go flat, and need the full rate to spread out again.
+lr_scheduler_type: warmup_stable_decay
+lr_scheduler_kwargs: {num_decay_steps: 24}
+warmup_steps: 4
+max_steps: 80
 per_device_train_batch_size: 2
 steps_per_generation: 4
 # Far below the default of 512, so that a CPU can do it.

@@ -195,13 +195,13 @@ def test_passages_that_are_all_for_one_side_are_not_taught_as_a_lean():
     assert taught(rows, "evidence_for") == pytest.approx([belief for _, belief in rows])
 
 
-def test_guesses_at_questions_that_need_their_passages_do_not_flatten_known_facts():
+def test_outcomes_that_need_their_passages_flatten_no_plain_belief():
     facts = [(Question(f"f{n}", "?"), [0.1, 0.9][n % 2]) for n in range(20)]
     guesses = [
         (Question(f"g{n}", "?", outcome=n % 2, metadata={"evidence": "So."}), [0.1, 0.9][n // 2 % 2])
         for n in range(200)
     ]
-    assert taught(facts + guesses) == pytest.approx([0.1, 0.9] * 10 + [0.5] * 200, abs=0.01)
+    assert taught(facts + guesses) == pytest.approx([0.1, 0.9] * 10 + [0.1, 0.1, 0.9, 0.9] * 50, abs=0.01)
 
 
 def test_a_lean_to_yes_is_removed_in_either_order_of_the_options():
