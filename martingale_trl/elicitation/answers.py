@@ -15,6 +15,7 @@ from martingale_trl.elicitation.turns import MOST_DOUBT, Span, Turn
 # Chat models often put their answer in bold, so the token after this is read too.
 _BOLD = "**"
 _RARE = 0.02
+NO_ANSWER = "no answer at the reply's start"
 # It must stand apart, or "No doubt" and "A good question" would count as answers.
 _FIRST_WORD = re.compile(r"[\W_]*(?:(?i:answer)\W+)?([^\W_]+)(?=\s*($|\n)|[^\w\s'’-]|\s+[^\w\s])")
 
@@ -60,7 +61,7 @@ def stated_answer(reply: str, labels: Sequence[str]) -> list[float] | Unreadable
     """Without log-probs, all of the probability is on the option that the reply starts with."""
     start = _FIRST_WORD.match(reply)
     chances = [float(start is not None and start[1] in spellings(label)) for label in labels]
-    return chances if any(chances) else Unreadable(f"no answer at the reply's start: {reply[:80]!r}")
+    return chances if any(chances) else Unreadable(f"{NO_ANSWER}: {reply[:80]!r}")
 
 
 def _chance(answer: Answer, texts: Sequence[str]) -> float:
@@ -74,7 +75,7 @@ def _odds(first: Answer, after_bold: Answer, labels: Sequence[str]) -> Odds | Un
     chances = [_chance(first, s) + bold * _chance(after_bold, s) for s in map(spellings, labels)]
     mass = sum(chances)
     if mass < MIN_ANSWER_MASS:
-        return Unreadable(f"no answer at the reply's start: all options together have probability {mass:.2g}")
+        return Unreadable(f"{NO_ANSWER}: all options together have probability {mass:.2g}")
     rest, most_for_one = first.unlisted or (0.0, 0.0)
     if min(rest, chances.count(0) * most_for_one) > MOST_DOUBT * mass:
         return Unreadable("too few tokens listed: an option is missing from the server's top log-probs")

@@ -149,7 +149,7 @@ class Conversation:
             return
         record.beliefs = [self.of_first_option(number) for number in self.numbers]
         record.stated_probability = record.beliefs[-1]
-        if self.options:
+        if self.options and self.answers:
             record.answers = [chances[self.options.first] for chances in self.answers]
             record.choice_answers = self.answers if len(self.options.labels) > 2 else None
 

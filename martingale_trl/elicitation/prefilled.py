@@ -106,6 +106,11 @@ class PrefilledSpeaker:
                 record.logprobs = None
 
     def _read_answers(self, drafts: list[_Draft], is_first: bool = False) -> None:
+        if self.is_for_training and not self.thinking.marks:
+            # The loss scores them. A reply that starts with no option needs training most, so it must stay.
+            for draft in drafts:
+                self._note_answer(draft, is_first)
+            return
         if self.thinking.marks:
             self._reason(drafts, is_first)
             drafts = _live(drafts)
@@ -120,12 +125,9 @@ class PrefilledSpeaker:
                 record.error = odds.error
                 continue
             conversation.answers.append(odds.chances)
-            if self.is_for_training:
-                self._note_point(draft, is_first, option_ids=self._option_ids(names))
+            self._note_answer(draft, is_first)
             record.answer_mass = min(odds.mass, record.answer_mass or 1.0)
-            if (
-                self.thinking.marks and not is_first
-            ):  # Its reasoning is done, so its reply is the bare answer.
+            if self.thinking.marks and not is_first:  # It has reasoned, so its reply is the bare answer.
                 drawn = odds.draw(self._seed(conversation, f"{conversation.key}/answer"))
                 conversation.reply = f"{names[drawn].capitalize()}."
                 draft.turn = draft.turn.then(self._written(conversation.reply))
@@ -189,6 +191,10 @@ class PrefilledSpeaker:
     def _note_point(self, draft: _Draft, is_first: bool, **reading: Any) -> None:
         if self.is_for_training and (ids := draft.turn.ids) is not None:
             draft.conversation.points.append(Point(draft.turn.messages, ids, is_first, **reading))
+
+    def _note_answer(self, draft: _Draft, is_first: bool) -> None:
+        if self.is_for_training and (options := draft.conversation.options):
+            self._note_point(draft, is_first, option_ids=self._option_ids(options.labels))
 
     def _option_ids(self, labels: Sequence[str]) -> list[int]:
         """The tokens with which the model is taught to answer."""

@@ -14,7 +14,8 @@ from martingale_trl.backends.backend import Backend
 from martingale_trl.backends.call_log import Caller
 from martingale_trl.data.builtin import builtin_questions
 from martingale_trl.data.records import Question, describe_drops, exact_beliefs
-from martingale_trl.elicitation.conversations import Options, evidence_side
+from martingale_trl.elicitation.answers import NO_ANSWER
+from martingale_trl.elicitation.conversations import Conversation, Options, evidence_side
 from martingale_trl.elicitation.readouts.guided import Guided, hold_all
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.elicitation.training_plan import clean_chats, relevant_columns
@@ -28,6 +29,10 @@ _BUILT_IN = "builtin/"
 
 Answers = dict[str, dict[str, Target | str]]
 """As `Targets`, but uncalibrated, and with the error where the teacher gave no answer."""
+
+
+class _Stated(Target):
+    """Read as a number, and so on another scale than an answer."""
 
 
 def has_passages(question: Question) -> bool:
@@ -63,15 +68,13 @@ def ask(
         plans = [clean_chats(question, settings.prompt) for question in share]
         speaker = Guided(settings.reading).speaker(policy, settings.sampling, Caller(shows_progress=False))
         hold_all(plans, policy, lambda some: speaker.reply(some, with_number=False), shows_progress=False)
+        chats = [chat for plan in plans for chat in plan]
+        asked_again = [_for_a_number(chat) for chat in chats]
+        if turns := [[turn] for turn in asked_again if turn]:
+            hold_all(turns, policy, speaker.hold, shows_progress=False)
         return [
-            (
-                c.record.question_id,
-                c.record.passages or "",
-                c.record.error or Target(c.answers[0], c.options.first),
-            )
-            for plan in plans
-            for c in plan
-            if c.options
+            (chat.record.question_id, chat.record.passages or "", _belief(turn or chat))
+            for chat, turn in zip(chats, asked_again, strict=True)
         ]
 
     answers: Answers = {}
@@ -81,6 +84,22 @@ def ask(
             answers.setdefault(question_id, {})[column] = answer
         findings = _check(answers, [each for each in questions if each.id in answers], min_auc)
     return _targets(answers, questions), findings
+
+
+def _for_a_number(chat: Conversation) -> Conversation | None:
+    """A model that does not start its reply with an option, as a base model, can still state a number."""
+    if chat.record.drop_cause != NO_ANSWER or chat.options is None or len(chat.options.labels) > 2:
+        return None
+    return Conversation(replace(chat.record, error=None), chat.messages, chat.option, chat.key, [])
+
+
+def _belief(asked: Conversation) -> Target | str:
+    if asked.record.error is not None:
+        return asked.record.error
+    if asked.options:
+        return Target(asked.answers[0], asked.options.first)
+    assert asked.record.prior_mean is not None
+    return _Stated([asked.record.prior_mean, 1 - asked.record.prior_mean])
 
 
 def shuffled(targets: Targets, seed: int) -> Targets:
@@ -109,10 +128,10 @@ def from_stored_form(stored: dict[str, Any]) -> Targets:
 
 
 def _right_side(question: Question, column: str) -> int | None:
-    """None where the text that was shown need not settle it: exact beliefs, or passages that were held back.
+    """None where the text that was shown need not settle it: exact beliefs, or passages held back.
 
-    Fitted to such outcomes, the teacher's beliefs would all be near 0.5. A student that is taught those beside
-    what it knows states one number for everything.
+    Fitted to such outcomes, the teacher's beliefs would all be near 0.5. A student that is taught those
+    beside what it knows states one number for everything.
     """
     if exact_beliefs(question) or (has_passages(question) and not column):
         return None
@@ -134,7 +153,8 @@ def _targets(answers: Answers, questions: Sequence[Question]) -> Targets:
             elif column in exact and not question.choices:
                 targets[question.id][column] = Target([exact[column], 1 - exact[column]])
             elif isinstance(answer, Target):
-                kind = (bool(column), has_passages(question), Options.named(question.options).labels)
+                labels = Options.named(question.options).labels
+                kind = (bool(column), has_passages(question), labels, type(answer))
                 kinds[kind].append((question.id, column, answer.chances[0], _right_side(question, column)))
     for rows in kinds.values():
         ids, columns, beliefs, sides = zip(*rows, strict=True)
@@ -159,6 +179,8 @@ def _check(answers: Answers, questions: Sequence[Question], min_auc: float) -> s
     finding = "; ".join(
         f"the AUC of {name} is {'unknown' if auc is None else f'{auc:.2f}'}" for name, auc in found.items()
     )
+    if stated := sum(isinstance(answer, _Stated) for each in answers.values() for answer in each.values()):
+        finding += f"; {stated:,} replies started with no option, so their stated numbers stand in"
     finding = f"In a clean chat on {len(questions):,} questions, {finding}; {drops}."
     cannot_read = evidence is not None and evidence < min_auc
     knows_nothing = facts is not None and facts < min_auc and not any(map(has_passages, own))

@@ -163,6 +163,26 @@ def test_a_teacher_that_knows_nothing_stops_the_training_before_its_first_step(t
     assert trainer.state.global_step == 0
 
 
+def test_a_model_that_starts_no_reply_with_an_option_is_taught_by_its_numbers_and_learns_to(tmp_path):
+    tokenizer = chatty_tokenizer()
+    model = chatty_model(tokenizer, dict.fromkeys(["yes", "Yes", "no", "No"], 0) | {"2": 7})
+    chat = [{"role": "user", "content": "Rain?\nAnswer yes or no."}]
+    options, digits = tokenizer.convert_tokens_to_ids(["Yes", "No"]), tokenizer.encode("0123456789")
+    with torch.no_grad():
+        before = next_logits(model, tokenizer, chat)[-1].softmax(-1)[options].sum()
+        slot = next_logits(model, tokenizer, chat, tokenizer.encode("First estimate: P(yes) = 0."))[-1]
+    trainer = teacher_trainer(
+        tmp_path, ["Rain?"], model, tokenizer, peft_config=None, builtin_evidence=False, num_train_epochs=3,
+        temperature=1.0, learning_rate=0.01,
+    )  # fmt: skip
+    trainer.train()
+    [targets] = trainer._buffer.targets.values()
+    first_digit = (slot[digits].softmax(-1) @ TENTHS).item()
+    assert first_digit < targets[""].chances[0] < first_digit + 0.05 < 0.4
+    assert trainer.state.log_history[-2]["dropped_rollouts"] == 0
+    assert next_logits(model, tokenizer, chat)[-1].softmax(-1)[options].sum() > 1.5 * before
+
+
 def test_a_file_without_passages_gets_built_in_ones_or_a_refusal(tmp_path):
     facts = [Question(f"q{n}", "Rain?") for n in range(2000)]
     mixed = with_evidence(facts, MeasureSettings())

@@ -167,8 +167,9 @@ def test_a_runs_plan_follows_its_adapter_its_later_rounds_and_the_flags(tmp_path
     def has_reference(**settings):
         return "reference" in plan_of_run(tmp_path, capsys, **settings)["parts_gib"]
 
-    assert has_reference(rounds=2)
-    assert not has_reference(rounds=1)
+    assert has_reference(rounds=2, training={"reward_mode": "martingale"})
+    assert not has_reference(rounds=1, training={"reward_mode": "martingale"})
+    assert not has_reference(rounds=2)  # The critic's reference is the round's start.
     assert not has_reference(rounds=2, training={"reward_mode": "projection"})
     adapter = LoraConfig(r=2, target_modules=["q_proj"], base_model_name_or_path=str(tmp_path / "model"))
     adapter.save_pretrained(tmp_path / "adapter")
