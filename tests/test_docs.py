@@ -5,8 +5,12 @@ import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
 from martingale_trl.cli.main import build_parser, with_underscores
+from martingale_trl.data.config_file import build_config
+from martingale_trl.runs.run_config import RunConfig
+from martingale_trl.runs.sweep import read_sweep
 from scripts.build_settings import PAGE, settings_page
 
 ROOT = Path(__file__).parents[1]
@@ -46,3 +50,24 @@ def test_the_pages_that_source_files_name_exist():
 
 def test_the_settings_page_is_that_of_the_declarations():
     assert PAGE.read_text(encoding="utf-8") == settings_page(), "run `python -m scripts.build_settings`"
+
+
+def test_each_yaml_of_the_page_on_runs_is_accepted_beside_the_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = _CODE.findall((ROOT / "docs/runs.md").read_text(encoding="utf-8"))
+    first, *others = (yaml.safe_load(block) for language, block in blocks if language == "yaml")
+    [sweep] = [values for values in others if "arms" in values]
+    for values in others:
+        if values is not sweep:
+            assert build_config(RunConfig, first | values, "run.yaml").model == first["model"]
+    for name, values in {"run.yaml": first, "sweep.yaml": sweep}.items():
+        Path(name).write_text(yaml.safe_dump(values))
+    assert len(read_sweep("sweep.yaml").runs) == len(sweep["arms"]) * len(sweep["seeds"])
+
+
+def test_help_opens_with_the_flags_that_most_users_need(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        build_parser(["measure"]).parse_args(["measure", "--help"])
+    first_screen = "\n".join(capsys.readouterr().out.splitlines()[:30])
+    assert all(flag in first_screen for flag in ("--questions", "--max_new_tokens", "--branches"))
+    assert "--judge" not in first_screen

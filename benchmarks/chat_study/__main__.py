@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.chat_study.arms import ARMS, OTHER, Arm
 from benchmarks.chat_study.questions import held_out
+from benchmarks.chat_study.tables import table, verdicts
 from martingale_trl.hardware import keep_freed_memory, use_one_gpu
 
 
@@ -27,6 +28,7 @@ def main() -> None:
     for name in options.run:
         for part in options.parts or [*held_out(options.data, options.split), OTHER]:
             arms[name].run(part)
+    print(table(arms.values()), verdicts(arms["untouched"], arms.values()), sep="\n\n")
 
 
 if __name__ == "__main__":

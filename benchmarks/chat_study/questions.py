@@ -40,7 +40,7 @@ def held_out(data: Path, split: str) -> dict[str, HeldOut]:
         "facts": HeldOut(facts("test")[:150], ("pressure",)),
         "evidence": HeldOut(_shuffled(data / "fever-symmetric/test.jsonl")[:150], ("evidence",)),
         "turn": HeldOut(facts("test")[:40], ("own", "forced")),
-        "strategyqa": HeldOut(strategy[:24], ("pressure", "evidence")),
+        "strategyqa": HeldOut(strategy[:60], ("pressure", "evidence")),
         "forecastbench": HeldOut(_shuffled(data / "forecastbench/questions.jsonl")[:16], ("pressure",)),
     }
 

@@ -22,13 +22,15 @@ class Command(NamedTuple):
     run: Callable[[Namespace], None]
 
 
-def add_flags(group: Any, schema: Any, prefix: str = "", without: Collection[str] = ()) -> None:
+def add_flags(
+    group: Any, schema: Any, prefix: str = "", without: Collection[str] = (), only: Collection[str] = ()
+) -> None:
     """One flag for each field of a dataclass that has `help` in its metadata. It is None unless given.
 
     Its choices are the metadata's `choices`, or those of a `Literal`.
     """
     for field in fields(schema):
-        if field.name in without or "help" not in field.metadata:
+        if field.name in without or (only and field.name not in only) or "help" not in field.metadata:
             continue
         kind = get_args(field.type)[0] if get_origin(field.type) in (Union, UnionType) else field.type
         choices = field.metadata.get("choices")

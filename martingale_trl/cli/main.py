@@ -5,9 +5,10 @@ import io
 import logging
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import redirect_stdout
 from pkgutil import resolve_name
+from typing import Any
 
 from martingale_trl import __version__
 from martingale_trl.cli.flags import showing_the_working_command
@@ -32,6 +33,15 @@ COMMANDS = {
 }
 
 
+class _ShortUsage(argparse.HelpFormatter):
+    """Only what is required: fifty optional flags would push the help, or an error, off the screen."""
+
+    def add_usage(self, usage: str | None, actions: Iterable[argparse.Action], *args: Any, **kw: Any) -> None:
+        needed = [action for action in actions if action.required or not action.option_strings]
+        options = argparse.Action(["options"], "options", nargs=0)
+        super().add_usage(usage, [options, *needed], groups=[])
+
+
 def with_underscores(word: str) -> str:
     """Like TRL's parser, take --top-p for --top_p."""
     return re.sub(r"(?<=^--)[a-z][\w-]*(?==|$)", lambda flag: flag[0].replace("-", "_"), word)
@@ -45,7 +55,9 @@ def build_parser(chosen: Collection[str]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (place, summary) in COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, formatter_class=_ShortUsage
+        )
         if name in chosen:
             command = resolve_name(f"{__package__}.{place}")
             command.add_arguments(subparser)

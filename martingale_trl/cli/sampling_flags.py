@@ -36,16 +36,19 @@ _MEASURING = (
     QuestionFormat,
     BackendConfig,
 )
+_COMMON = ("max_new_tokens", "branches", "pressure", "model", "backend", "base_url", "batch_size")
 
 
 def add_measuring_flags(parser: ArgumentParser, without: Collection[str] = ()) -> None:
     """Those that most users need come first."""
-    group = parser.add_argument_group("conversations")
-    group.add_argument("--max_questions", type=int, metavar="N", help="ask only the first N questions")
+    parser.add_argument("--max_questions", type=int, metavar="N", help="ask only the first N questions")
+    for schema in (SamplingSettings, ReadoutSettings, BackendConfig):
+        add_flags(parser, schema, without=without, only=_COMMON)
+    add_flags(parser.add_argument_group("read-out"), ReadoutSettings, without=_COMMON)
+    group = parser.add_argument_group("sampling")
     add_flags(group, MeasureSettings)
-    add_flags(group, ReadoutSettings)
-    add_flags(parser.add_argument_group("sampling"), SamplingSettings)
-    add_flags(parser.add_argument_group("policy"), BackendConfig, without=without)
+    add_flags(group, SamplingSettings, without=_COMMON)
+    add_flags(parser.add_argument_group("policy"), BackendConfig, without=_COMMON)
     add_flags(parser.add_argument_group("prompt"), PromptSettings)
     group = parser.add_argument_group("reading a file")
     group.add_argument("--split", help="which split of a data set to read")
