@@ -1,6 +1,7 @@
 """Two rounds of `martingale run` with a real vLLM, in a child process and as a server. Run with `-m vllm`."""
 
 import json
+import os
 import subprocess
 from urllib.request import urlopen
 
@@ -45,7 +46,11 @@ def test_two_tensor_parallel_workers_start_from_the_child_and_give_the_trainers_
         "backend_options": {"engine_args": ENGINE_ARGS | {"tensor_parallel_size": 2}},
     }
     one_round = settings | {"policy": policy, "rounds": 1, "train_only": True}
-    subprocess.run([*MARTINGALE, "run", write_config(tmp_path / "run.yaml", one_round)], check=True)
+    # On a CPU, vLLM would want a NUMA node for each worker.
+    unbound = os.environ | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    subprocess.run(
+        [*MARTINGALE, "run", write_config(tmp_path / "run.yaml", one_round)], check=True, env=unbound
+    )
     assert read_json(tmp_path / "run/round-1/training/logprob_gap.json")["gap"] < 1e-3
 
 

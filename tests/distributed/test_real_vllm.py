@@ -92,6 +92,10 @@ def whole(recipe, tmp_path_factory):
     return trained(recipe, tmp_path_factory.mktemp("whole"))
 
 
+def training_log(folder):
+    return json.loads((folder / "trainer_state.json").read_text())["log_history"]
+
+
 def assert_agrees(log, steps):
     gaps = logged(log, "logprob_gap")
     print("log-prob gaps", gaps)
@@ -148,7 +152,6 @@ def test_an_online_run_finishes_on_two_launchers(recipe, vllm, two_machines, tmp
     settings = {
         "model": recipe["model_name_or_path"],
         "online": True,
-        "train_only": True,
         "rounds": 2,
         "select_by": "last",
         "questions": {"file": questions},
@@ -156,12 +159,13 @@ def test_an_online_run_finishes_on_two_launchers(recipe, vllm, two_machines, tmp
         "policy": {"backend": "vllm_server", "base_url": vllm.url, "served_model_name": "m"},
         "sampling": {"max_new_tokens": 4},
         "rollouts": {"max_questions": 6},
+        "branches": ["own"],
         "accelerate_config": two_machines["accelerate_config"],
         "training": TRAINING,
     }
     run(tmp_path / "run", settings)
     for stage in ("round-1/training", "round-2/training"):
-        assert_agrees(log := read_json(tmp_path / f"run/{stage}/trainer_state.json")["log_history"], 3)
+        assert_agrees(log := training_log(tmp_path / "run" / stage), 3)
         assert abs(logged(log, "importance")[3] - 1) > 1e-4  # It sampled ahead.
         assert read_json(tmp_path / "run/receipt.json")["stages"][stage]["processes"] == 2
 
@@ -188,7 +192,7 @@ def test_two_ranks_share_one_colocated_engine(alone, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     done = subprocess.run(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
-    assert_agrees(read_json(tmp_path / "out/checkpoint-3/trainer_state.json")["log_history"], 3)
+    assert_agrees(training_log(tmp_path / "out/checkpoint-3"), 3)
     assert (
         max(w.abs().max() for name, w in saved_weights(tmp_path / "out").items() if "lora_B" in name) > 1e-3
     )
