@@ -50,6 +50,7 @@ class Arm:
         """Unless its file is in results/."""
         if self.path(part).exists():
             return
+        RESULTS.mkdir(exist_ok=True)
         if part == OTHER:
             self.path(part).write_text(json.dumps(self._other_figures()) + "\n", encoding="utf-8")
         else:
