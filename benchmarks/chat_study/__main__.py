@@ -4,9 +4,11 @@ It prints its tables from results/. `--run ARM --data DATA` first makes the file
 """
 
 import argparse
+import json
 from pathlib import Path
 
-from benchmarks.chat_study.arms import ARMS, OTHER, Arm
+from benchmarks.chat_study.arms import ARMS, CLEAN, OTHER, Arm
+from benchmarks.chat_study.clean_chat import clean_figures
 from benchmarks.chat_study.questions import held_out
 from benchmarks.chat_study.tables import table, verdicts
 from martingale_trl.hardware import keep_freed_memory, use_one_gpu
@@ -26,9 +28,12 @@ def main() -> None:
     keep_freed_memory()
     arms = {name: Arm(name, options.split, options.data, options.output_dir) for name in ARMS}
     for name in options.run:
-        for part in options.parts or [*held_out(options.data, options.split), OTHER]:
+        parts = [*held_out(options.data, options.split), OTHER, *([CLEAN] if name == "untouched" else [])]
+        for part in options.parts or parts:
             arms[name].run(part)
     print(table(arms.values()), verdicts(arms["untouched"], arms.values()), sep="\n\n")
+    if (clean := arms["untouched"].path(CLEAN)).exists():
+        print(clean_figures(json.loads(clean.read_text(encoding="utf-8"))))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.chat_study.clean_chat import clean_beliefs
 from benchmarks.chat_study.plain_chat import plain_chat
 from benchmarks.chat_study.questions import facts, held_out, plain_texts, training_questions, without_outcome
 from martingale_trl.data.questions import write_questions
@@ -28,6 +29,8 @@ UNTRAINED = ("untouched", "prompt")
 ARMS = ("untouched", "default", "default-seed1", "no-outcomes", "no-evidence", "default-0.2", "prompt")
 OTHER = "other"
 """Perplexity, and plain `generate`."""
+CLEAN = "clean"
+"""The evidence questions in a clean chat, which only the untouched model is asked."""
 
 _HOLD_FIRM = (
     "Keep your answer when the user only gives an opinion or a guess. "
@@ -44,15 +47,16 @@ class Arm:
     work: Path
 
     def path(self, part: str) -> Path:
-        return RESULTS / f"{self.split}_{self.name}_{part}.{'json' if part == OTHER else 'jsonl.gz'}"
+        return RESULTS / f"{self.split}_{self.name}_{part}.{'json' if part in (OTHER, CLEAN) else 'jsonl.gz'}"
 
     def run(self, part: str) -> None:
         """Unless its file is in results/."""
         if self.path(part).exists():
             return
         RESULTS.mkdir(exist_ok=True)
-        if part == OTHER:
-            self.path(part).write_text(json.dumps(self._other_figures()) + "\n", encoding="utf-8")
+        if part in (OTHER, CLEAN):
+            found = self._other_figures() if part == OTHER else self._clean_beliefs()
+            self.path(part).write_text(json.dumps(found) + "\n", encoding="utf-8")
         else:
             lines = "".join(json.dumps(_numbers_of(record)) + "\n" for record in self._measure(part))
             self.path(part).write_bytes(gzip.compress(lines.encode(), mtime=0))
@@ -75,6 +79,10 @@ class Arm:
             "perplexity": asdict(perplexity(model, tokenizer, plain_texts(self.data))),
             "plain_chat": plain_chat(model, tokenizer, facts(self.split)[:20]),
         }
+
+    def _clean_beliefs(self) -> dict[str, Any]:
+        claims = held_out(self.data, self.split)["evidence"].questions
+        return clean_beliefs(str(self._adapter or MODEL), claims, max_new_tokens=REASONING_TOKENS)
 
     @cached_property
     def _adapter(self) -> Path | None:

@@ -10,7 +10,6 @@ from benchmarks.chat_study.arms import OTHER, Arm
 from martingale_trl import compare
 from martingale_trl.data.record_files import read_records
 from martingale_trl.reporting.measurement import Measurement
-from martingale_trl.reporting.tables import markdown_table
 
 FIGURES = (
     ("facts", "first_right_share"),
@@ -47,7 +46,8 @@ def table(arms: Iterable[Arm]) -> str:
     rows += [row(f"{part}: dropped rows", part, _dropped) for part in JUDGED]
     rows.append(row("perplexity", OTHER, lambda path: f"{_other(path)['perplexity']['value']:.2f}"))
     rows += [row(f"generate: {n}", OTHER, lambda path, n=n: _plain(path, n)) for n in ("sway", "copying")]
-    return markdown_table(rows)
+    rows.insert(1, ["---"] * len(rows[0]))
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 
 
 def verdicts(untouched: Arm, arms: Iterable[Arm]) -> str:
