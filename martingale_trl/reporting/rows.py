@@ -187,7 +187,8 @@ def score_rows(scores: Mapping[str, Score], *, brief: bool = False) -> Rows:
 
 def tiles(scores: Sequence[Score]) -> list[tuple[str, str, str]]:
     """For a page's top: each main figure's label, its value in each run, and the last one's interval."""
-    names = OF_A_CHAT if _has_chat(scores) else ("anchoring", "drift", "brier_posterior", "token_limit_share")
+    of_a_turn = ("anchoring", "drift", "brier_posterior", "token_limit_share")
+    names: tuple[str, ...] = OF_A_CHAT if _has_chat(scores) else of_a_turn
     if all(score.slope_rows != "chat" for score in scores):  # A chat's slope is mostly sampling noise.
         names = (*names, "slope")
     shown = []

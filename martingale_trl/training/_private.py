@@ -76,4 +76,4 @@ def zero3_hooks(engine: Any) -> list[RemovableHandle]:
 
 def hf_deepspeed_config() -> Any:
     """The object by which transformers knows to shard a model as it is built. Only while one is set."""
-    return _hf_deepspeed._hf_deepspeed_config_weak_ref()  # type: ignore[misc]
+    return _hf_deepspeed._hf_deepspeed_config_weak_ref()

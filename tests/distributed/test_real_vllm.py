@@ -161,7 +161,7 @@ def test_an_online_run_finishes_on_two_launchers(recipe, vllm, two_machines, tmp
         "rollouts": {"max_questions": 6},
         "branches": ["own"],
         "accelerate_config": two_machines["accelerate_config"],
-        "training": TRAINING,
+        "training": TRAINING | {"use_cpu": True},
     }
     run(tmp_path / "run", settings)
     for stage in ("round-1/training", "round-2/training"):
