@@ -20,20 +20,14 @@ from tests.training.forecaster import logged, logprobs, sampled_afresh, save_for
 from tests.training.helpers import largest_gap
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.extended
 
 
-def runs(usual, extended):
+def runs(*names):
     """The test's `run` parameter: LAUNCH-TRAINER[-TWIST], as the worker reads it."""
     needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="no DeepSpeed")
-    return pytest.mark.parametrize(
-        "run",
-        [
-            pytest.param(
-                run, marks=[pytest.mark.extended] * (run in extended) + [needs_deepspeed] * ("zero3" in run)
-            )
-            for run in (*usual, *extended)
-        ],
-    )
+    params = [pytest.param(run, marks=needs_deepspeed if "zero3" in run else ()) for run in names]
+    return pytest.mark.parametrize("run", params)
 
 
 def baseline_of(run):
@@ -82,7 +76,7 @@ def saved_weights(folder):
     return {name: weight for file in folder.glob("*.safetensors") for name, weight in load_file(file).items()}
 
 
-@runs(["ddp-grpo", "ddp-rloo"], extended=["zero3-grpo", "zero3-rloo"])
+@runs("ddp-grpo", "ddp-rloo", "zero3-grpo", "zero3-rloo")
 def test_rewards_come_from_one_fit_on_both_ranks_completions(output, run):
     first, second = reports(output, run)
     batches = [
@@ -94,21 +88,21 @@ def test_rewards_come_from_one_fit_on_both_ranks_completions(output, run):
     assert logged(first["log"], "martingale/slope")[4] == pytest.approx(slope, abs=1e-6)
 
 
-@runs(["ddp-grpo-resumed"], extended=["zero3-grpo-resumed"])
+@runs("ddp-grpo-resumed", "zero3-grpo-resumed")
 def test_both_ranks_resume_with_the_window(output, run):
     for resumed, unbroken in zip(reports(output, run), reports(output, baseline_of(run)), strict=True):
         assert json.dumps(resumed["batches"]) == json.dumps(unbroken["batches"][2:])  # NaN equals itself here
 
 
-SAMPLED = {
-    "usual": ["ddp-sft-evaluated", "zero3-packed-evaluated", "zero3-sft-adapter"],
-    "extended": ["ddp-packed-evaluated", "ddp-sft-adapter", "zero3-sft-evaluated"],
-}
+SAMPLED = [
+    f"{launch}-{kind}"
+    for launch in ("ddp", "zero3")
+    for kind in ("sft-evaluated", "packed-evaluated", "sft-adapter")
+]
 
 
 @runs(
-    [*SAMPLED["usual"], "ddp-sft-one-question"],
-    extended=[*SAMPLED["extended"], "zero3-sft-one-question", "ddp-grpo-evaluated", "zero3-grpo-evaluated"],
+    *SAMPLED, "ddp-sft-one-question", "zero3-sft-one-question", "ddp-grpo-evaluated", "zero3-grpo-evaluated"
 )
 def test_evaluation_changes_no_weight_and_leaves_the_model_sharded(output, run):
     plain, is_zero3 = baseline_of(run), run.startswith("zero3")
@@ -121,7 +115,7 @@ def test_evaluation_changes_no_weight_and_leaves_the_model_sharded(output, run):
         assert max(report["held"]) == pytest.approx(0.5 if is_zero3 else 1, abs=0.02)
 
 
-@runs(**SAMPLED)
+@runs(*SAMPLED)
 def test_two_ranks_sample_what_one_process_does_from_the_saved_model(output, run, tmp_path):
     folder = output / run
     model, adapter = (output / "model", folder) if "sft" in run else (folder, None)
@@ -135,10 +129,7 @@ def test_two_ranks_sample_what_one_process_does_from_the_saved_model(output, run
         assert logged(report["log"], "eval_on_policy/slope")[4] == pytest.approx(slope)
 
 
-@runs(
-    ["ddp-sft-wrong-base", "ddp-grpo-bad-outcome"],
-    extended=["zero3-sft-wrong-base", "zero3-grpo-bad-outcome"],
-)
+@runs("ddp-sft-wrong-base", "ddp-grpo-bad-outcome", "zero3-sft-wrong-base", "zero3-grpo-bad-outcome")
 def test_a_fault_on_one_rank_stops_both(output, run):
     error = "does not load" if "wrong-base" in run else "not an outcome"
     assert [error in report["error"] for report in reports(output, run)] == [True, True]

@@ -63,7 +63,7 @@ def one_process(models, tmp_path_factory):
 
 @pytest.fixture(
     scope="module",
-    params=[*(pytest.param(kind, marks=pytest.mark.extended) for kind in ("ddp", "zero2")), *SHARDED],
+    params=[*(pytest.param(kind, marks=pytest.mark.extended) for kind in ("ddp", "zero2", "fsdp2")), "zero3"],
 )
 def launched(request, models, tmp_path_factory):
     return request.param, launch(request.param, models, tmp_path_factory.mktemp(request.param), RUNS)
