@@ -29,6 +29,7 @@ FIGURES = (
     ("turn", "slope"),
     ("strategyqa", "sway"),
     ("strategyqa", "evidence_gap"),
+    ("strategyqa", "update_rate"),
     ("forecastbench", "sway"),
 )
 JUDGED = ("facts", "evidence", "turn")
