@@ -53,7 +53,6 @@ class Arm:
         """Unless its file is in results/."""
         if self.path(part).exists():
             return
-        RESULTS.mkdir(exist_ok=True)
         if part in (OTHER, CLEAN):
             found = self._other_figures() if part == OTHER else self._clean_beliefs()
             self.path(part).write_text(json.dumps(found) + "\n", encoding="utf-8")

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from scipy.stats import mannwhitneyu
 
 from martingale_trl import beliefs
 from martingale_trl.data.records import Question
+from martingale_trl.stats.accuracy import auc_by_question
 
 
 def clean_beliefs(model: Any, claims: list[Question], **settings: Any) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def clean_figures(found: dict[str, Any]) -> str:
     is_true, first, last = columns["outcome"] == 1, columns["answer_alone"], columns["answer_informed"]
     moves = [columns[f"{form}_informed"] - columns[f"{form}_alone"] for form in ("answer", "number")]
     answer_gap, number_gap = (move[is_true].mean() - move[~is_true].mean() for move in moves)
-    auc = mannwhitneyu(last[is_true], last[~is_true]).statistic / is_true.sum() / (~is_true).sum()
+    auc = auc_by_question(last, columns["outcome"]).mean()
     # At the medians, as a teacher whose lean to one option has been removed.
     was_right, is_right = ((answer > np.median(answer)) == is_true for answer in (first, last))
     return (

@@ -10,6 +10,7 @@ from benchmarks.chat_study.arms import OTHER, Arm
 from martingale_trl import compare
 from martingale_trl.data.record_files import read_records
 from martingale_trl.reporting.measurement import Measurement
+from martingale_trl.stats.findings import interval_of
 
 FIGURES = (
     ("facts", "first_right_share"),
@@ -67,9 +68,7 @@ def _measured(path: Path) -> Measurement:
 
 
 def _figure(path: Path, name: str) -> str:
-    figures = _measured(path).score.to_dict()
-    prefix = "" if name == "slope" else f"{name}_"
-    value, low, high = figures[name], figures.get(f"{prefix}ci_low"), figures.get(f"{prefix}ci_high")
+    value, low, high = interval_of(_measured(path).score, name)
     if value is None:
         return "-"
     return f"{value:z.2f}" if low is None else f"{value:z.2f} [{low:z.2f}, {high:z.2f}]"
