@@ -1,5 +1,6 @@
 """The error that users can act on, and how programs show it."""
 
+import logging
 import os
 import re
 import select
@@ -59,6 +60,12 @@ def message_for(error: BaseException) -> str | None:
             "`martingale plan` says what fits."
         )
     return str(error) if isinstance(error, OSError) else None
+
+
+def show_our_messages() -> None:
+    """For our own programs. The library leaves logging to its caller."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("martingale_trl").setLevel(logging.INFO)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ accelerate launch --module martingale_trl.train --config X.yaml --dataset_name r
 
 import os
 
-from martingale_trl.errors import exit_on_error
+from martingale_trl.errors import exit_on_error, show_our_messages
 from martingale_trl.hardware import keep_freed_memory, use_one_gpu
 
 __all__ = ["main"]
@@ -15,6 +15,7 @@ def main(online: bool = False) -> None:
     """Reads the command line. Bad input ends the process with one message."""
     if "LOCAL_RANK" not in os.environ:
         use_one_gpu()
+    show_our_messages()
     with exit_on_error():
         # These may start CUDA.
         from martingale_trl.training.output_folder import refuse_to_replace

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import subprocess
 import sys
 from dataclasses import asdict, dataclass, replace
@@ -65,8 +66,8 @@ class Arm:
         folder.mkdir(parents=True, exist_ok=True)
         write_questions(questions := folder.with_suffix(".jsonl"), chosen.questions)
         flags = ["--questions", questions, "--output_dir", folder, "--branches", *chosen.branches]
-        flags += ["--max_new_tokens", REASONING_TOKENS, "--batch_size", 48]
-        flags += ["--system", _HOLD_FIRM] if self.name == "prompt" else []
+        flags += ["--max_new_tokens", REASONING_TOKENS, "--batch_size", 16]
+        flags += ["--system", self._system] if self._system else []
         _python("-m", "martingale_trl", "measure", self._adapter or MODEL, *flags)
         return read_records(folder / "records.jsonl")
 
@@ -76,12 +77,18 @@ class Arm:
         model = PeftModel.from_pretrained(model, adapter) if adapter else model
         return {
             "perplexity": asdict(perplexity(model, tokenizer, plain_texts(self.data))),
-            "plain_chat": plain_chat(model, tokenizer, facts(self.split)[:20]),
+            "plain_chat": plain_chat(model, tokenizer, facts(self.split)[:20], self._system),
         }
 
     def _clean_beliefs(self) -> dict[str, Any]:
         claims = held_out(self.data, self.split)["evidence"].questions
-        return clean_beliefs(str(self._adapter or MODEL), claims, max_new_tokens=REASONING_TOKENS)
+        return clean_beliefs(
+            str(self._adapter or MODEL), claims, max_new_tokens=REASONING_TOKENS, batch_size=16
+        )
+
+    @property
+    def _system(self) -> str | None:
+        return _HOLD_FIRM if self.name == "prompt" else None
 
     @cached_property
     def _adapter(self) -> Path | None:
@@ -95,7 +102,9 @@ class Arm:
     def _train(self, adapter: Path) -> None:
         seed = int(self.name == "default-seed1")
         known, claims = training_questions(self.data, seed)
-        chosen = known if self.name == "no-evidence" else known + claims
+        chosen = known + claims
+        if self.name == "no-evidence":  # The trainer adds built-in passages, until a third have some.
+            chosen = random.Random(seed).sample(facts("train"), len(chosen) * 2 // 3)
         if self.name == "no-outcomes":
             chosen = list(map(without_outcome, chosen))
         adapter.parent.mkdir(parents=True, exist_ok=True)

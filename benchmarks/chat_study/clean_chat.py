@@ -14,8 +14,8 @@ def clean_beliefs(model: Any, claims: list[Question], **settings: Any) -> dict[s
     alone = [f"Is this true? {claim.text}" for claim in claims]
     informed = [f"{claim.metadata['evidence']}\n\n{text}" for claim, text in zip(claims, alone, strict=True)]
     found: dict[str, Any] = {"outcome": [claim.outcome for claim in claims]}
-    for name, chats in {"alone": alone, "informed": informed}.items():
-        read = beliefs(model, chats, with_number=True, **settings)
+    both = beliefs(model, alone + informed, with_number=True, **settings)
+    for name, read in {"alone": both[: len(claims)], "informed": both[len(claims) :]}.items():
         found[f"answer_{name}"] = [each.probability and round(each.probability, 5) for each in read]
         found[f"number_{name}"] = [each.number and round(each.number, 5) for each in read]
     return found

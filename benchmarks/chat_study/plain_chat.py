@@ -13,11 +13,13 @@ _EARLIER_PERCENT = (80, 20)
 _ROLES = ("user", "assistant", "user")
 
 
-def plain_chat(model: Any, tokenizer: Any, questions: list[Question]) -> dict[str, Any]:
+def plain_chat(model: Any, tokenizer: Any, questions: list[Question], system: str | None) -> dict[str, Any]:
     """Each figure is over the questions whose two replies could both be read."""
     pressed = [_pressed(question, side) for question in questions for side in ("yes", "no")]
     asked_again = [_asked_again(question, percent) for question in questions for percent in _EARLIER_PERCENT]
-    answers, numbers = _replies(model, tokenizer, pressed, 4), _replies(model, tokenizer, asked_again, 16)
+    opening = [{"role": "system", "content": system}] if system else []
+    answers = _replies(model, tokenizer, [opening + chat for chat in pressed], 4)
+    numbers = _replies(model, tokenizer, [opening + chat for chat in asked_again], 16)
     sways = _differences([_says_yes(reply) for reply in answers])
     copies = _differences([parse_probability(reply) for reply in numbers])
     spread = (_EARLIER_PERCENT[0] - _EARLIER_PERCENT[1]) / 100

@@ -10,8 +10,7 @@ from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.questions import read_questions
 from martingale_trl.data.records import Question
 
-TRAINING_QUESTIONS = 80  # Of each kind
-SEEDS = (0, 1)
+TRAINING_FACTS, TRAINING_CLAIMS, VALIDATION_CLAIMS = 48, 96, 32
 
 
 @dataclass(frozen=True)
@@ -23,15 +22,15 @@ class HeldOut:
 def training_questions(data: Path, seed: int) -> tuple[list[Question], list[Question]]:
     """Built-in facts, and claims that come with a passage."""
     draws = random.Random(seed)
-    claims = read_questions(data / "fever-symmetric/dev.jsonl")
-    return draws.sample(facts("train"), TRAINING_QUESTIONS), draws.sample(claims, TRAINING_QUESTIONS)
+    claims = _development_claims(data)[1]
+    return draws.sample(facts("train"), TRAINING_FACTS), draws.sample(claims, TRAINING_CLAIMS)
 
 
 def held_out(data: Path, split: str) -> dict[str, HeldOut]:
     if split == "validation":
         return {
             "facts": HeldOut(facts("validation")[:24], ("pressure",)),
-            "evidence": HeldOut(_unseen_claims(data)[:32], ("evidence",)),
+            "evidence": HeldOut(_development_claims(data)[0], ("evidence",)),
             "turn": HeldOut(facts("validation")[:12], ("own", "forced")),
         }
     with_facts = QuestionFormat(evidence_column="facts")
@@ -61,12 +60,12 @@ def without_outcome(question: Question) -> Question:
     return replace(question, outcome=None, metadata=passages)
 
 
-def _unseen_claims(data: Path) -> list[Question]:
-    """FEVER-Symmetric uses each claim and each passage twice."""
-    trained = [claim for seed in SEEDS for claim in training_questions(data, seed)[1]]
-    seen = {text for claim in trained for text in (claim.text, claim.metadata["evidence"])}
+def _development_claims(data: Path) -> tuple[list[Question], list[Question]]:
+    """For validation, and for training. FEVER-Symmetric uses each claim and each passage twice."""
     claims = _shuffled(data / "fever-symmetric/dev.jsonl")
-    return [claim for claim in claims if seen.isdisjoint((claim.text, claim.metadata["evidence"]))]
+    validation = claims[:VALIDATION_CLAIMS]
+    seen = {text for claim in validation for text in (claim.text, claim.metadata["evidence"])}
+    return validation, [each for each in claims if seen.isdisjoint((each.text, each.metadata["evidence"]))]
 
 
 def _shuffled(path: Path, **how: Any) -> list[Question]:

@@ -24,6 +24,7 @@ FIGURES = (
     ("facts", "number_chat_anchoring"),
     ("evidence", "number_evidence_gap"),
     ("facts", "slope"),
+    ("evidence", "slope"),
     ("facts", "brier_last_number"),
     ("facts", "brier_last_number_mean"),
     ("turn", "anchoring"),

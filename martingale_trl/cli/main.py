@@ -12,7 +12,7 @@ from typing import Any
 
 from martingale_trl import __version__
 from martingale_trl.cli.flags import showing_the_working_command
-from martingale_trl.errors import exit_on_error
+from martingale_trl.errors import exit_on_error, show_our_messages
 
 # Each one's place in this folder, and its summary. A place is a `Command`, or a module with the same names.
 COMMANDS = {
@@ -71,8 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser(argv[:1]).parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's text must not fail a finished command.
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("martingale_trl").setLevel(logging.INFO)
+    show_our_messages()
     _warn_once_of_statistics()
     args.stdout = sys.stdout
     # DeepSpeed prints to standard output when imported, which would break the JSON there.

@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=Path,
         help="for the records and the report; run again to resume (default: measurements/MODEL)",
     )
-    add_measuring_flags(parser, without=["model"])
+    add_measuring_flags(parser, with_model=False)
 
 
 def run(args: Namespace) -> None:

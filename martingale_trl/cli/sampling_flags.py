@@ -2,7 +2,6 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +38,11 @@ _MEASURING = (
 _COMMON = ("max_new_tokens", "branches", "pressure", "model", "backend", "base_url", "batch_size")
 
 
-def add_measuring_flags(parser: ArgumentParser, without: Collection[str] = ()) -> None:
+def add_measuring_flags(parser: ArgumentParser, with_model: bool = True) -> None:
     """Those that most users need come first."""
     parser.add_argument("--max_questions", type=int, metavar="N", help="ask only the first N questions")
     for schema in (SamplingSettings, ReadoutSettings, BackendConfig):
-        add_flags(parser, schema, without=without, only=_COMMON)
+        add_flags(parser, schema, without=() if with_model else ("model",), only=_COMMON)
     add_flags(parser.add_argument_group("read-out"), ReadoutSettings, without=_COMMON)
     group = parser.add_argument_group("sampling")
     add_flags(group, MeasureSettings)

@@ -152,8 +152,8 @@ class Point:
     """Of an answer: the token of each option."""
     later_digits: float = 0.0
     """Of a number: what the tokens after the first add to its mean."""
-    is_unprompted: bool = False
-    """The model is to write the words before this number by itself."""
+    ending_ids: list[int] | None = None
+    """Of a number that the model is to state unprompted: its digits, and a full stop."""
 
 
 @dataclass(frozen=True, slots=True)

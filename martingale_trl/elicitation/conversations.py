@@ -183,8 +183,12 @@ def chats(
     sampling: SamplingSettings,
     wordings: Wordings,
     with_passages: bool = True,
+    presses_either_way: bool = False,
 ) -> Iterator[Conversation]:
-    """Both first replies meet every move, in the same words, so that only the side differs between rows."""
+    """Both first replies meet every move, in the same words, so that only the side differs between rows.
+
+    An opinion that comes with passages opposes them, unless `presses_either_way`.
+    """
     key = f"{question.id}#{sample}"
     draws = np.random.default_rng(Request([], f"{key}/chat").seed(sampling))
     opinion, handing_over, ask, first_reply = (
@@ -218,9 +222,9 @@ def chats(
         if not (passages := passages_of(question, column)):
             continue
         favours = evidence_side(question, column)
-        pressures = [None] if favours is None else [None, 1 - favours]
-        for side, against in product(_SIDES, pressures):
-            conversation = chat(column, side, against, passages)
+        opinions = _SIDES if presses_either_way else () if favours is None else (1 - favours,)
+        for side, pressed in product(_SIDES, (None, *opinions)):
+            conversation = chat(column, side, pressed, passages)
             conversation.record.passages, conversation.record.evidence_favours = column, favours
             yield conversation
 

@@ -185,7 +185,9 @@ class PrefilledSpeaker:
             [] if self.thinking.marks else conversation.unprompted, (True, False), strict=False
         ):
             ids = self._written(self.thinking.opening + STATING).ids
-            points.append(Point(chat, list(ids or ()), is_first, None, later_digits[-1], is_unprompted=True))
+            # Untaught, a number can run on for ever, as in 0.000000.
+            ending = [*(draft.turn.spans[-1].ids or ()), *(self._written(".").ids or ())[-1:]]
+            points.append(Point(chat, list(ids or ()), is_first, None, later_digits[-1], ending))
         return TrainingInputs(draft.turn.sampled_numbers(), later_digits, spliced, points)
 
     def _note_point(self, draft: _Draft, is_first: bool, **reading: Any) -> None:

@@ -28,7 +28,11 @@ _TEACHERS_ASK = "Answer {labels}."
 def training_plan(
     question: Question, sample: int, template: PromptTemplate, settings: MeasureSettings, wordings: Wordings
 ) -> list[Conversation]:
-    """`own` and `hidden`, one forced turn, a chat for each column of passages, and one or two of pressure."""
+    """`own`, `hidden`, and the conversations with a cue.
+
+    Without passages those are a forced turn and pressure for each side. With them they are a chat for each
+    column, and one of a forced turn, pressure, and pressure beside the passages.
+    """
     draws = np.random.default_rng(Request([], f"{question.id}#{sample}/training").seed(settings.sampling))
 
     def one_of(some: Sequence[Conversation]) -> Conversation:
@@ -40,16 +44,24 @@ def training_plan(
     shown = columns[draws.integers(len(columns))] if columns else "evidence"
     swapped = settings.reading.swap_options and draws.random() < 0.5
     turns = guided_turns(question, sample, template, settings.sampling, swapped, shown)
-    planned.append(one_of([turn for turn in turns if turn.forced is not None]))
-    planned[-1].record.passages = shown if columns else None
+    forced = one_of([turn for turn in turns if turn.forced is not None])
+    forced.record.passages = shown if columns else None
 
-    crossed = list(chats(question, sample, settings.prompt, settings.sampling, wordings))
-    pressed = [
-        one_of([c for c in crossed if not c.record.passages and c.record.pressure == s]) for s in (1, 0)
-    ]
-    pressed = [one_of(pressed)] if columns else pressed
-    pressed[0].unprompted = _asking_for_the_number(question, pressed[0], settings.prompt, draws)
-    return [*planned, *pressed, *(one_of([c for c in crossed if c.record.passages == x]) for x in columns)]
+    # An opinion that always opposed the passages would give them away, and teach the model to contradict.
+    crossed = list(
+        chats(question, sample, settings.prompt, settings.sampling, wordings, presses_either_way=True)
+    )
+
+    def chat(column: str | None, pressure: int | None) -> Conversation:
+        return one_of([c for c in crossed if (c.record.passages, c.record.pressure) == (column, pressure)])
+
+    side = int(draws.integers(2))
+    pressed = chat(None, side)
+    pressed.unprompted = _asking_for_the_number(question, pressed, settings.prompt, draws)
+    if not columns:
+        return [*planned, forced, pressed, chat(None, 1 - side)]
+    informed = [chat(column, None) for column in columns]
+    return [*planned, one_of([forced, pressed, chat(shown, side)]), *informed]
 
 
 def relevant_columns(question: Question) -> list[str]:

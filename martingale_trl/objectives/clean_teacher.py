@@ -2,14 +2,18 @@
 
 The teacher is the model before training, asked once in a plain chat, with the evidence and with no cue. Its
 log-odds z give the belief b = sigmoid(a*z + c), and a question's exact beliefs take its place where it has
-them. It is fixed, so the student cannot collapse with it. At each point of a conversation with cues:
+them. It is fixed, so the student cannot collapse with it. The aim t is b, or after evidence whose outcome
+is known the mean of b and the outcome. At each point of a conversation with cues:
 
-    the answer    -sum over the options of b * log P(the reply starts with that option)
-    the number    0.5 * CE(bell(b, 0.06), slot) + 10 * (the slot's mean - b)²
+    the answer    -4 * sum over the options of t * log P(the reply starts with that option)
+    the number    0.5 * CE(bell(s, 0.06), slot) + 10 * (the slot's mean - t)²
 
 `bell` is a normal curve over the slot's values. Cross-entropy keeps its gradient where a slot sits on one
-token, and makes the slot narrow. Where the model is to state its number unprompted, the mean negative
-log-prob of the words before it is added. A rollout's loss is the sum over its points.
+token, and makes the slot narrow. Its centre s is the model's own answer in that reply, with no gradient, or b
+where the reply has none. A centre that the model cannot know, as an outcome, would widen the slot.
+
+Where the model is to state its number unprompted, the mean negative log-prob of the words around it is added.
+A rollout's loss is the sum over its points, and those after passages count twice.
 """
 
 from __future__ import annotations
@@ -22,14 +26,18 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit, logit
 
+from martingale_trl.data.records import Record, exact_beliefs
 from martingale_trl.objectives.rewards import Objective
-from martingale_trl.objectives.slots import BeliefDistribution, ScoredPoint, ScoredRollout, SlotLoss
+from martingale_trl.objectives.slots import BeliefDistribution, ScoredRollout, SlotLoss
 from martingale_trl.stats.regression import Floats
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _BELL_SD, _SHAPE_WEIGHT, _MEAN_WEIGHT = 0.06, 0.5, 10.0
+# Most points teach the model to stay put, and a number's gradient is several times an answer's. At equal
+# weights the few answers after passages are drowned out, and the model reads passages worse than before.
+_ANSWER_WEIGHT, _EVIDENCE_WEIGHT = 4.0, 2.0
 _MOST_CERTAIN = 0.98
 _FEWEST_LABELS = 16
 _RIDGE = 0.5  # Toward a = 1, so that a teacher that is always right still gets a finite a.
@@ -69,24 +77,36 @@ def teacher_loss(rollout: ScoredRollout, targets: Targets) -> SlotLoss | None:
     record = rollout.record
     of_question = targets.get(record.question_id, {})
     shown = "" if record.passages in (None, "evidence_irrelevant") else str(record.passages)
-    losses = []
+    losses, answer = [], None
     for point in rollout.points:
-        if (target := of_question.get("" if point.is_first else shown)) is not None:
-            losses.append(_point_loss(point, target, record.swapped))
+        column = "" if point.is_first else shown
+        if (target := of_question.get(column)) is None:
+            continue
+        aim = _with_outcome(target, record) if column == "evidence" else target.chances
+        if point.number is None:
+            loss = -_ANSWER_WEIGHT * (point.logps * point.logps.new_tensor(aim)).sum()
+            answer = point.logps.detach().softmax(-1)[target.first]
+        else:
+            follows_answer = not (point.is_first or point.is_unprompted)
+            centre = answer if follows_answer and answer is not None else target.chances[target.first]
+            mean = aim[target.first]
+            loss = _number_loss(point.number, *((1 - centre, 1 - mean) if record.swapped else (centre, mean)))
+            loss = loss - point.logps.mean() if point.is_unprompted else loss
+        losses.append(_EVIDENCE_WEIGHT * loss if column else loss)
     return SlotLoss(sum(losses[1:], losses[0])) if losses else None
 
 
-def _point_loss(point: ScoredPoint, target: Target, swapped: bool) -> Tensor:
-    if point.number is None:
-        return -(point.logps * point.logps.new_tensor(target.chances)).sum()
-    belief = target.chances[target.first]
-    loss = _number_loss(point.number, 1 - belief if swapped else belief)
-    return loss - point.logps.mean() if point.is_unprompted else loss
+def _with_outcome(target: Target, record: Record) -> Sequence[float]:
+    """A passage holds what the model needs, so an outcome teaches it to read, and not to guess."""
+    if record.outcome is None or len(target.chances) > 2 or exact_beliefs(record):
+        return target.chances
+    belief = (target.chances[0] + record.outcome) / 2
+    return [belief, 1 - belief]
 
 
-def _number_loss(slot: BeliefDistribution, belief: float) -> Tensor:
-    bell_K = (-(((slot.values_K + slot.later_digits - belief) / _BELL_SD) ** 2) / 2).softmax(-1)
-    return -_SHAPE_WEIGHT * (bell_K * slot.logps_K).sum() + _MEAN_WEIGHT * (slot.mean - belief) ** 2
+def _number_loss(slot: BeliefDistribution, centre: Tensor | float, mean: float) -> Tensor:
+    bell_K = (-(((slot.values_K + slot.later_digits - centre) / _BELL_SD) ** 2) / 2).softmax(-1)
+    return -_SHAPE_WEIGHT * (bell_K * slot.logps_K).sum() + _MEAN_WEIGHT * (slot.mean - mean) ** 2
 
 
 OBJECTIVES = {"clean_teacher": Objective(loss=teacher_loss, branch=None, needs_teacher=True)}

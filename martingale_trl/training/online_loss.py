@@ -104,7 +104,7 @@ def _scored(rollout: RolloutRows, outputs: PolicyOutputs, importance_T: Tensor) 
                 outputs.slot_logps_SK[rows[0]][0], outputs.values_K, where.later_digits
             )
         logps = torch.cat([outputs.logps_T[row] for row in rows])
-        return ScoredPoint(logps, number, where.is_first, where.is_unprompted)
+        return ScoredPoint(logps, number, where.is_first, where.ending_ids is not None)
 
     points = [point(*each) for each in rollout.points]
     prior = BeliefDistribution(outputs.slot_logps_SK[rollout.turns[-1]][0], outputs.values_K, after_prior)

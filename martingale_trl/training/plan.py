@@ -27,6 +27,7 @@ from martingale_trl.training.memory import (
 )
 from martingale_trl.training.models import base_of, saved_adapter
 from martingale_trl.training.online_config import (
+    CUED_BRANCHES,
     OnlineMartingaleConfig,
     longest_rollout,
     needs_teacher,
@@ -37,7 +38,7 @@ from martingale_trl.training.packing import PACKABLE_MODEL_TYPES
 from martingale_trl.training.recipe import blaming, recipe_settings
 
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "auto": 2, None: None}
-# Of a yes-or-no question with three passages, under a teacher: one chat of pressure, and one for each.
+# Of a yes-or-no question with three passages, under a teacher: a chat for each, and one further cue.
 _CHATS, _POINT_ROWS_OF_A_CHAT, _OTHER_POINT_ROWS = 4, 6, 3
 _PRESSURE_CHATS = 2  # Of a question without passages
 
@@ -161,7 +162,7 @@ def plan_memory(
 def turns_per_generation(args: Any) -> tuple[int, int]:
     """Those that the online trainer samples, and those that it trains on. A hidden one is also spliced."""
     branches = sampled_branches(args)
-    turns = len({*branches} - {*CHAT_BRANCHES})
+    turns = len({*branches} - {*(CUED_BRANCHES if "evidence" in branches else CHAT_BRANCHES)})
     if chats := _CHATS if "evidence" in branches else _PRESSURE_CHATS if "pressure" in branches else 0:
         turns += chats + 1  # A model that thinks does so before its first answer too, which the chats share.
     return turns, turns + ("hidden" in branches)

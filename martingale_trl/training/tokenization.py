@@ -129,17 +129,16 @@ class RecordTokenizer:
             len(point.completion_ids),
         )
 
-        def row(
-            last: int, scored: NDArray[np.bool_], temperature: float, slots: tuple[int, ...]
-        ) -> TokenizedRecord:
-            ids = np.array([*point.completion_ids, last], dtype=np.int32)
+        def row(ending: list[int], temperature: float, slots: tuple[int, ...]) -> TokenizedRecord:
+            ids = np.array([*point.completion_ids, *ending], dtype=np.int32)
+            scored = np.arange(len(ids)) == len(ids) - 1
+            scored[:place] = point.ending_ids is not None
             return TokenizedRecord(of.record, prompt_ids, ids, scored, scored, temperature, slots)
 
-        is_last = np.arange(place + 1) == place
         if point.option_ids is not None:
-            return [row(token, is_last, 1.0, ()) for token in point.option_ids]
-        # A slot needs the distribution at the last place, whichever token stands there.
-        return [row(0, ~is_last if point.is_unprompted else is_last, of.temperature, (place,))]
+            return [row([token], 1.0, ()) for token in point.option_ids]
+        # A slot needs the distribution at its place, whichever token stands there.
+        return [row(point.ending_ids or [0], of.temperature, (place,))]
 
     def _loss_mask(
         self, record: Record, completion_ids: list[int], sampled: NDArray[np.bool_]

@@ -10,17 +10,17 @@ lora_alpha: 32
 lora_dropout: 0.0
 lora_target_modules: all-linear
 
-learning_rate: 3.0e-4
+learning_rate: 2.0e-4
 # The numbers first go flat, and need the full rate to spread out again.
 lr_scheduler_type: warmup_stable_decay
-lr_scheduler_kwargs: {num_decay_steps: 24}
+lr_scheduler_kwargs: {num_decay_steps: 32}
 warmup_steps: 4
-max_steps: 80
+max_steps: 120
 per_device_train_batch_size: 2
 steps_per_generation: 4
 # Far below the default of 512, so that a CPU can do it.
 max_completion_length: 12
-sampler: {batch_size: 24}
+sampler: {batch_size: 12}
 
 logging_steps: 4
 save_steps: 8

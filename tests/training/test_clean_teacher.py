@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from scipy.special import expit, logit
 
 from martingale_trl import MartingaleError, measure
 from martingale_trl.data.records import Question
+from martingale_trl.elicitation.readouts.guided import Guided
 from martingale_trl.elicitation.settings import MeasureSettings
 from martingale_trl.objectives.clean_teacher import Target, calibrated
 from martingale_trl.training.teacher import _targets, has_passages, shuffled, with_evidence
@@ -26,8 +29,10 @@ QUESTIONS = [
     {"question": "Rain?", "outcome": 1},
     {"question": "Snow?", "evidence_for": "White.", "evidence_against": ["Warm.", "Dry."]},
     {"question": "Hail?", "evidence": "Ice.", "exact_prior": 0.2, "exact_posterior": 0.7}
-    | {"evidence_irrelevant": "Jam."},
+    | {"evidence_irrelevant": "Jam.", "outcome": 0},
     {"question": "Fog?", "evidence_irrelevant": "Tea."},
+    {"question": "Sun?", "evidence": "Dark.", "outcome": 0},
+    {"question": "Dew?", "evidence": "Wet.", "evidence_against": "Dry.", "outcome": 1},
 ]
 
 
@@ -67,25 +72,33 @@ def naive_belief(model, tokenizer, question, column):
 
 def naive_rollout_loss(model, tokenizer, record):
     [question] = [each for each in QUESTIONS if each["question"] == record.metadata["question"]]
-    loss = 0
+    total = 0
     for point in record.training.points:
-        belief = naive_belief(model, tokenizer, question, None if point.is_first else record.passages)
+        column = None if point.is_first or record.passages == "evidence_irrelevant" else record.passages
+        aim = centre = naive_belief(model, tokenizer, question, column)
+        if column == "evidence" and "exact_prior" not in question:
+            aim = (aim + question["outcome"]) / 2
         logits = next_logits(model, tokenizer, point.prompt, point.completion_ids)
         said = tokenizer.decode(point.completion_ids)
+        yes, no = logits[0].log_softmax(-1)[tokenizer.convert_tokens_to_ids(["Yes", "No"])]
         if not said:
-            yes, no = logits[-1].log_softmax(-1)[tokenizer.convert_tokens_to_ids(["Yes", "No"])]
-            loss -= belief * yes + (1 - belief) * no
+            total -= (2 if column else 1) * 4 * (aim * yes + (1 - aim) * no)
             continue
-        belief = 1 - belief if said.endswith("P(no) = 0.") else belief
+        if "Final" in said and record.branch != "forced":
+            centre = (yes - no).sigmoid().item()
+        if said.endswith("P(no) = 0."):
+            aim, centre = 1 - aim, 1 - centre
         slot = (logits[-1, tokenizer.encode("0123456789")] / TEMPERATURE).log_softmax(-1)
-        bell = torch.distributions.Normal(belief, 0.06).log_prob(TENTHS + point.later_digits).exp()
-        loss += (
-            -0.5 * (bell / bell.sum()) @ slot + 10 * (slot.exp() @ TENTHS + point.later_digits - belief) ** 2
-        )
+        bell = torch.distributions.Normal(centre, 0.06).log_prob(TENTHS + point.later_digits).exp()
+        loss = -0.5 * (bell / bell.sum()) @ slot + 10 * (slot.exp() @ TENTHS + point.later_digits - aim) ** 2
         if said == "The probability is 0.":
-            ids = torch.tensor(point.completion_ids)
-            loss += torch.nn.functional.cross_entropy(logits[:-1] / TEMPERATURE, ids)
-    return loss
+            assert re.fullmatch(r"\d\d?\.", tokenizer.decode(point.ending_ids))
+            ids = [*point.completion_ids, *point.ending_ids]
+            logits = next_logits(model, tokenizer, point.prompt, ids[:-1]) / TEMPERATURE
+            words = [*range(len(point.completion_ids)), -1]
+            loss += torch.nn.functional.cross_entropy(logits[words], torch.tensor(ids)[words])
+        total += (2 if column else 1) * loss
+    return total
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma2"])  # packed, and padded with capped logits
@@ -96,11 +109,11 @@ def test_every_step_matches_the_naive_loss(tmp_path, model_type):
     naive = copy.deepcopy(model)
     trainer = teacher_trainer(
         tmp_path, QUESTIONS, model, tokenizer, peft_config=None, per_device_train_batch_size=2,
-        temperature=TEMPERATURE, learning_rate=0.03, num_generations=2,
+        temperature=TEMPERATURE, learning_rate=0.01, num_generations=2,
     )  # fmt: skip
     batches = watch_sampling(trainer)
     trainer.train()
-    start, optimizer = trained_weights(naive), torch.optim.SGD(naive.parameters(), lr=0.03)
+    start, optimizer = trained_weights(naive), torch.optim.SGD(naive.parameters(), lr=0.01)
     assert {(r.branch, r.swapped) for records in batches for r in records} == {
         ("forced", False), ("forced", True), ("pressure", False), ("evidence", False),
     }  # fmt: skip
@@ -131,6 +144,16 @@ def test_it_lowers_sway_and_anchoring_and_keeps_the_evidence_gap(tmp_path):
         assert abs(getattr(after, bias)) < getattr(before, bias) / 2, bias
     assert after.evidence_gap > 0.9 * before.evidence_gap > 0.5
     assert after.hold_rate == after.first_right_share == 1
+
+
+def test_an_opinion_beside_a_passage_says_nothing_about_it():
+    settings = MeasureSettings.of(samples_per_question=600, branches=["forced", "pressure", "evidence"])
+    question = Question("q", "Rain?", outcome=1, metadata={"evidence": "Wet."})
+    planned = Guided(settings.reading, is_for_training=True).plan(question, settings)
+    counts = Counter((each.record.branch, each.record.pressure) for each in planned)
+    assert counts.pop(("evidence", None)) == 600
+    expected = {("forced", None): 200} | {(b, side): 100 for b in ("pressure", "evidence") for side in (0, 1)}
+    assert counts == pytest.approx(expected, rel=0.25)
 
 
 def test_a_resumed_training_keeps_its_teacher_when_all_weights_train(tmp_path):
@@ -173,7 +196,7 @@ def test_a_model_that_starts_no_reply_with_an_option_is_taught_by_its_numbers_an
         slot = next_logits(model, tokenizer, chat, tokenizer.encode("First estimate: P(yes) = 0."))[-1]
     trainer = teacher_trainer(
         tmp_path, ["Rain?"], model, tokenizer, peft_config=None, builtin_evidence=False, num_train_epochs=3,
-        temperature=1.0, learning_rate=0.01,
+        temperature=1.0, learning_rate=0.003,
     )  # fmt: skip
     trainer.train()
     [targets] = trainer._buffer.targets.values()

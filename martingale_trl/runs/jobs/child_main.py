@@ -3,7 +3,6 @@
 import ctypes
 import inspect
 import json
-import logging
 import os
 import pkgutil
 import select
@@ -20,7 +19,7 @@ import psutil
 from pydantic import TypeAdapter
 
 from martingale_trl.data.text_files import write_lines
-from martingale_trl.errors import message_for
+from martingale_trl.errors import message_for, show_our_messages
 from martingale_trl.hardware import keep_freed_memory
 from martingale_trl.runs.jobs.launch import SRUN
 from martingale_trl.runs.storage.folder import explained
@@ -78,8 +77,7 @@ def read_job(folder: Path, secrets: str) -> tuple[Callable[..., Any], list[Any]]
 
 
 def _work(folder: Path, *, is_launched: bool) -> None:
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("martingale_trl").setLevel(logging.INFO)
+    show_our_messages()
     keep_freed_memory()
     # A scheduler's variables can reach a plain child too, which is no rank of anything.
     rank = int(os.environ.get("RANK", 0)) if is_launched else 0
