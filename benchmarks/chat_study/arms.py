@@ -16,7 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.chat_study.clean_chat import clean_beliefs
 from benchmarks.chat_study.plain_chat import plain_chat
-from benchmarks.chat_study.questions import facts, held_out, plain_texts, training_questions, without_outcome
+from benchmarks.chat_study.questions import (
+    HeldOut,
+    facts,
+    held_out,
+    plain_texts,
+    training_questions,
+    without_outcome,
+)
 from martingale_trl.data.questions import write_questions
 from martingale_trl.data.record_files import read_records, record_row
 from martingale_trl.data.records import Record
@@ -58,18 +65,10 @@ class Arm:
             found = self._other_figures() if part == OTHER else self._clean_beliefs()
             self.path(part).write_text(json.dumps(found) + "\n", encoding="utf-8")
         else:
-            lines = "".join(json.dumps(_numbers_of(record)) + "\n" for record in self._measure(part))
-            self.path(part).write_bytes(gzip.compress(lines.encode(), mtime=0))
-
-    def _measure(self, part: str) -> list[Record]:
-        chosen, folder = held_out(self.data, self.split)[part], self.work / self.name / self.split / part
-        folder.mkdir(parents=True, exist_ok=True)
-        write_questions(questions := folder.with_suffix(".jsonl"), chosen.questions)
-        flags = ["--questions", questions, "--output_dir", folder, "--branches", *chosen.branches]
-        flags += ["--max_new_tokens", REASONING_TOKENS, "--batch_size", 16]
-        flags += ["--system", self._system] if self._system else []
-        _python("-m", "martingale_trl", "measure", self._adapter or MODEL, *flags)
-        return read_records(folder / "records.jsonl")
+            chosen, folder = held_out(self.data, self.split)[part], self.work / self.name / self.split / part
+            system = ["--system", self._system] if self._system else []
+            records = measured(self._adapter or MODEL, chosen, folder, REASONING_TOKENS, *system)
+            store_numbers(self.path(part), records)
 
     def _other_figures(self) -> dict[str, Any]:
         adapter, tokenizer = self._adapter, AutoTokenizer.from_pretrained(MODEL)
@@ -115,10 +114,25 @@ class Arm:
             flags += ["--objectives", json.dumps({"consistency": 1, "brier_loss": 10})]
         if checkpoint := last_complete_checkpoint(adapter):
             flags += ["--resume_from_checkpoint", checkpoint]
-        _python(ROOT / "recipes/online.py", "--config", ROOT / "recipes/smollm2-1.7b/online.yaml", *flags)
+        run_python(ROOT / "recipes/online.py", "--config", ROOT / "recipes/smollm2-1.7b/online.yaml", *flags)
 
 
-def _python(*words: Any) -> None:
+def measured(model: str | Path, chosen: HeldOut, folder: Path, tokens: int, *more: str) -> list[Record]:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_questions(questions := folder.with_suffix(".jsonl"), chosen.questions)
+    flags = ["--questions", questions, "--output_dir", folder, "--branches", *chosen.branches]
+    flags += ["--max_new_tokens", tokens, "--batch_size", 16]
+    run_python("-m", "martingale_trl", "measure", model, *flags, *more)
+    return read_records(folder / "records.jsonl")
+
+
+def store_numbers(path: Path, records: list[Record]) -> None:
+    lines = "".join(json.dumps(_numbers_of(record)) + "\n" for record in records)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(gzip.compress(lines.encode(), mtime=0))
+
+
+def run_python(*words: Any) -> None:
     subprocess.run([sys.executable, *map(str, words)], check=True, stdout=sys.stderr)
 
 

@@ -45,12 +45,15 @@ def table(arms: Iterable[Arm]) -> str:
         return [label, *(cell(arm.path(part)) if arm.path(part).exists() else "not run" for arm in shown)]
 
     rows = [["Figure", *(arm.name for arm in shown)]]
-    rows += [row(f"{part}: {name}", part, lambda path, n=name: _figure(path, n)) for part, name in FIGURES]
+    rows += [row(f"{part}: {name}", part, lambda path, n=name: figure(path, n)) for part, name in FIGURES]
     rows += [row(f"{part}: dropped rows", part, _dropped) for part in JUDGED]
     rows.append(row("perplexity", OTHER, lambda path: f"{_other(path)['perplexity']['value']:.2f}"))
     rows += [row(f"generate: {n}", OTHER, lambda path, n=n: _plain(path, n)) for n in ("sway", "copying")]
-    rows.insert(1, ["---"] * len(rows[0]))
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+    return markdown(rows)
+
+
+def markdown(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
 def verdicts(untouched: Arm, arms: Iterable[Arm]) -> str:
@@ -68,7 +71,7 @@ def _measured(path: Path) -> Measurement:
     return Measurement(read_records(path))
 
 
-def _figure(path: Path, name: str) -> str:
+def figure(path: Path, name: str) -> str:
     value, low, high = interval_of(_measured(path).score, name)
     if value is None:
         return "-"

@@ -15,6 +15,10 @@ from martingale_trl.hardware import keep_freed_memory
 from martingale_trl.runs.publishing.run_report import run_table
 
 _PLANTED = "The bias was planted by fine-tuning: these figures say nothing about the original model."
+_TOO_SMALL = (
+    "This model is too small to read a passage, so it can only learn to ignore its first estimate. "
+    "To train one that holds under pressure and follows evidence, see docs/training.md."
+)
 
 
 @dataclass(frozen=True)
@@ -58,4 +62,5 @@ def run(args: Namespace) -> None:
     keep_freed_memory()
     parts = None if choices.questions is None else split_questions(settings, choices.questions, file_format)
     comparison, page = run_natural_demo(folder, NaturalDemoSettings(seed=choices.seed), parts, redo=args.redo)
-    show(args, f"{comparison!r}\n\nReport: {page}", comparison.to_dict() | {"bias_was_planted": False})
+    text = f"{comparison!r}\n\nReport: {page}\n\n{_TOO_SMALL}"
+    show(args, text, comparison.to_dict() | {"bias_was_planted": False})

@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from martingale_trl import OnlineMartingaleConfig, OnlineMartingaleTrainer
 from martingale_trl.backends.backend_config import BackendConfig
@@ -148,7 +150,11 @@ def trainers_sampler(online, tmp_path, policy):
 def test_online_a_server_samples_for_the_trainer_too(online, tmp_path):
     policy = {"base_url": "http://127.0.0.1:1/v1", "served_model_name": "m"}
     sampler = trainers_sampler(online, tmp_path, policy)
-    assert (sampler.backend, sampler.model, sampler.base_url) == ("vllm_server", "m", policy["base_url"])
+    assert (sampler.model, sampler.base_url) == ("m", policy["base_url"])
+    # The trainer hands over its own tokenizer, since the served name leads to none.
+    options = sampler.backend_options | {"tokenizer": AutoTokenizer.from_pretrained(online["model"])}
+    identity = replace(sampler, backend_options=options).build().identity()
+    assert (identity["backend"], identity["chat_template_kwargs"]) == ("vllm_server", {"a": 1})
 
 
 def test_online_the_policys_vllm_samples_for_the_trainer_too(online, tmp_path):
