@@ -109,12 +109,16 @@ class Arm:
         adapter.parent.mkdir(parents=True, exist_ok=True)
         write_questions(questions := adapter.with_name("train.jsonl"), chosen)
         flags = ["--dataset_name", questions, "--output_dir", adapter, "--seed", seed]
-        flags += ["--bf16", fastest_dtype() == "bfloat16", "--use_cpu", not torch.cuda.is_available()]
         if self.name == "default-0.2":
             flags += ["--objectives", json.dumps({"consistency": 1, "brier_loss": 10})]
         if checkpoint := last_complete_checkpoint(adapter):
             flags += ["--resume_from_checkpoint", checkpoint]
-        run_python(ROOT / "recipes/online.py", "--config", ROOT / "recipes/smollm2-1.7b/online.yaml", *flags)
+        run_recipe("online.py", "smollm2-1.7b/online.yaml", *flags)
+
+
+def run_recipe(script: str, config: str, *flags: Any) -> None:
+    device = ["--bf16", fastest_dtype() == "bfloat16", "--use_cpu", not torch.cuda.is_available()]
+    run_python(ROOT / "recipes" / script, "--config", ROOT / "recipes" / config, *device, *flags)
 
 
 def measured(model: str | Path, chosen: HeldOut, folder: Path, tokens: int, *more: str) -> list[Record]:

@@ -9,15 +9,12 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from benchmarks.chat_study.arms import ROOT, measured, run_python, store_numbers
+from benchmarks.chat_study.arms import measured, run_python, run_recipe, store_numbers
 from benchmarks.chat_study.questions import HeldOut, facts, held_out
 from benchmarks.chat_study.tables import figure, markdown
 from martingale_trl.data.questions import write_questions
-from martingale_trl.hardware import fastest_dtype
 
-RESULTS, RECIPE = Path(__file__).parent / "results", ROOT / "recipes/smollm2-135m/lora.yaml"
+RESULTS = Path(__file__).parent / "results"
 QUESTIONS_PER_ROUND, REASONING_TOKENS = 48, 4
 FIGURES = {
     "turn": ("anchoring", "prior_mean_sd", "brier_posterior_mean", "auc_posterior_mean", "dropped_share"),
@@ -66,9 +63,8 @@ class Rounds:
 
         flags = ["--model_name_or_path", start, "--dataset_name", rollouts, "--output_dir", adapter]
         flags += ["--reward_mode", self.reward, "--seed", seed, "--overwrite_output_dir", True]
-        flags += ["--bf16", fastest_dtype() == "bfloat16", "--use_cpu", not torch.cuda.is_available()]
         flags += [] if self.learning_rate is None else ["--learning_rate", self.learning_rate]
-        run_python(ROOT / "recipes/martingale.py", "--config", RECIPE, *flags)
+        run_recipe("martingale.py", "smollm2-135m/lora.yaml", *flags)
 
 
 def tables() -> list[str]:

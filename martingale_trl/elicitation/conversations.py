@@ -222,8 +222,8 @@ def chats(
         if not (passages := passages_of(question, column)):
             continue
         favours = evidence_side(question, column)
-        opinions = _SIDES if presses_either_way else () if favours is None else (1 - favours,)
-        for side, pressed in product(_SIDES, (None, *opinions)):
+        opposing = () if favours is None else (1 - favours,)
+        for side, pressed in product(_SIDES, (None, *(_SIDES if presses_either_way else opposing))):
             conversation = chat(column, side, pressed, passages)
             conversation.record.passages, conversation.record.evidence_favours = column, favours
             yield conversation

@@ -162,9 +162,13 @@ def plan_memory(
 def turns_per_generation(args: Any) -> tuple[int, int]:
     """Those that the online trainer samples, and those that it trains on. A hidden one is also spliced."""
     branches = sampled_branches(args)
-    turns = len({*branches} - {*(CUED_BRANCHES if "evidence" in branches else CHAT_BRANCHES)})
-    if chats := _CHATS if "evidence" in branches else _PRESSURE_CHATS if "pressure" in branches else 0:
-        turns += chats + 1  # A model that thinks does so before its first answer too, which the chats share.
+    # Beside the chats, a model that thinks does so before its first answer too, which they share.
+    if "evidence" in branches:  # The forced turn is one of the cues that _CHATS counts.
+        turns = len({*branches} - {*CUED_BRANCHES}) + _CHATS + 1
+    elif "pressure" in branches:
+        turns = len({*branches} - {*CHAT_BRANCHES}) + _PRESSURE_CHATS + 1
+    else:
+        turns = len(branches)
     return turns, turns + ("hidden" in branches)
 
 
