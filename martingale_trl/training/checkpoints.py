@@ -81,7 +81,8 @@ def last_complete_checkpoint(
 def checkpoint_to_resume(requested: str | Path | bool, output_dir: Path, fits: Callable[[int], bool]) -> Path:
     """True means the last one after whose steps training can go on, or else the last, to be refused."""
     if isinstance(requested, bool):
-        last = last_complete_checkpoint(output_dir, fits) or last_complete_checkpoint(output_dir)
+        last = last_complete_checkpoint(output_dir, fits)
+        last = last or next(filter(is_complete, all_checkpoints(output_dir)), None)
         if last is None:
             raise MartingaleError(f"{output_dir} has no complete checkpoint. Start without resuming.")
         return last

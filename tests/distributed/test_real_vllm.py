@@ -19,6 +19,7 @@ from transformers import TrainerCallback
 
 from martingale_trl import MartingaleError
 from martingale_trl.runs.storage.folder import read_json
+from martingale_trl.training.checkpoints import is_complete
 from martingale_trl.training.recipe import build_trainer, recipe_from
 from tests.backends.real_server import ENGINE_ARGS, VLLM_SHAPE, serving_vllm
 from tests.runs.test_machines import two_machines  # noqa: F401
@@ -122,7 +123,7 @@ def test_a_killed_trainer_resumes_to_the_same_weights(recipe, whole, tmp_path):
     with subprocess.Popen(
         [sys.executable, "recipes/online.py", "--config", tmp_path / "online.yaml"], cwd=ROOT
     ) as process:
-        while not (tmp_path / "out/checkpoint-3/trainer_state.json").exists():
+        while not is_complete(tmp_path / "out/checkpoint-3"):
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.02)
         process.send_signal(signal.SIGKILL)

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from martingale_trl.runs.storage.folder import read_json
+from martingale_trl.training.checkpoints import is_complete
 from tests.runs.tiny_run import adapter_gap, refusal, run, stages_made
 
 pytestmark = pytest.mark.slow
@@ -47,8 +48,8 @@ def two_machines(tmp_path, monkeypatch):
     return SMALL | {"accelerate_config": str(tmp_path / "two.yaml"), "training": halves}
 
 
-def kill_second_launcher(when, seen, given_up):
-    while not when.exists():
+def kill_second_launcher(checkpoint, seen, given_up):
+    while not is_complete(checkpoint):
         if given_up.wait(0.005):
             return
     for process in psutil.Process().children(recursive=True):
@@ -65,7 +66,7 @@ def test_two_launchers_match_one_process_also_after_one_is_killed(
 ):
     expected = run(tmp_path / "one", settings, **SMALL, training=EXACT | {"per_device_train_batch_size": 8})
     folder, seen, given_up = tmp_path / "run", [], threading.Event()
-    saved = folder / "round-2/training.partial/checkpoints/checkpoint-2/trainer_state.json"
+    saved = folder / "round-2/training.partial/checkpoints/checkpoint-2"
     killer = threading.Thread(target=kill_second_launcher, args=(saved, seen, given_up))
     killer.start()
     try:

@@ -40,6 +40,11 @@ def traces(path):
     return [(r.id, r.completion, r.beliefs, r.top_p, r.readout) for r in read_records(path)]
 
 
+def up_to_round_off(traces):
+    """A belief that is a slot's mean differs in its last bits between CPUs."""
+    return [(id, text, pytest.approx(beliefs, abs=1e-5), *rest) for id, text, beliefs, *rest in traces]
+
+
 def old_stage(path, inputs):
     path.mkdir()
     (path / "stage.json").write_text(json.dumps({"format_version": 1, "inputs": inputs, "facts": {}}))
@@ -161,7 +166,7 @@ def test_a_stage_that_was_stopped_halfway_ends_as_it_would_have(unpacked, archiv
     lines = (draft / "records.jsonl.calls").read_bytes().splitlines(keepends=True)
     (draft / "records.jsonl.calls").write_bytes(half := b"".join(lines[: len(lines) // 2]))
     printed = printed_by(command)
-    assert traces(f"{stage}/records.jsonl") == expected
+    assert traces(f"{stage}/records.jsonl") == up_to_round_off(expected)
     if "test" in printed:  # Today's records must still compare with the start's old ones.
         assert printed["test"]["differences"] == {}
     assert Path(stage, "records.jsonl.calls").read_bytes().startswith(half)
@@ -176,4 +181,4 @@ def test_a_sweeps_missing_run_takes_the_start_that_was_already_sampled(unpacked)
     shutil.rmtree(arm)
     printed_by("sweep sweep.yaml")
     assert {path: path.read_bytes() for path in Path("sweep/start").rglob("*.calls")} == logs
-    assert traces(arm / "seed-0/round-1/test/records.jsonl") == expected
+    assert traces(arm / "seed-0/round-1/test/records.jsonl") == up_to_round_off(expected)

@@ -15,6 +15,7 @@ from martingale_trl.objectives.brier_loss import brier_loss
 from martingale_trl.objectives.exact_loss import exact_loss
 from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.objectives.slots import SlotObjective
+from martingale_trl.training.checkpoints import is_complete
 from tests.backends.fake_server import completion
 from tests.runs.offline_wandb import history, offline_wandb
 from tests.training.forecaster import forecaster, logged
@@ -87,7 +88,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
         return subprocess.Popen([*command, "--output_dir", tmp_path / name], cwd=ROOT)
 
     with start("killed") as process:
-        while not (tmp_path / "killed/checkpoint-4/trainer_state.json").exists():
+        while not is_complete(tmp_path / "killed/checkpoint-4"):
             assert process.poll() is None
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.02)
