@@ -13,9 +13,10 @@ from benchmarks.chat_study.arms import measured, run_python, run_recipe, store_n
 from benchmarks.chat_study.questions import HeldOut, facts, held_out
 from benchmarks.chat_study.tables import figure, markdown
 from martingale_trl.data.questions import write_questions
+from martingale_trl.objectives.critic import BRANCHES
 
 RESULTS = Path(__file__).parent / "results"
-QUESTIONS_PER_ROUND, REASONING_TOKENS = 48, 4
+QUESTIONS_PER_ROUND, REASONING_TOKENS = 16, 4
 FIGURES = {
     "turn": ("anchoring", "prior_mean_sd", "brier_posterior_mean", "auc_posterior_mean", "dropped_share"),
     "evidence": ("evidence_gap", "number_evidence_gap"),
@@ -56,7 +57,7 @@ class Rounds:
         adapter.parent.mkdir(parents=True, exist_ok=True)
         write_questions(questions, random.Random(seed).sample(facts("train"), QUESTIONS_PER_ROUND))
         # The published reward trains on `own` rows alone, so it gets as many of those.
-        rows = ["own", "forced"] if self.reward == "critic" else ["own", "--samples_per_question", 3]
+        rows = BRANCHES if self.reward == "critic" else ("own", "--samples_per_question", 5)
         flags = ["--model", start, "--output", rollouts, "--seed", seed, "--branches", *rows]
         flags += ["--max_new_tokens", REASONING_TOKENS, "--batch_size", 16]
         run_python("-m", "martingale_trl", "rollout", questions, *flags)

@@ -11,7 +11,7 @@ lora_target_modules: all-linear
 
 learning_rate: 1.0e-4
 lr_scheduler_type: linear
-per_device_train_batch_size: 16
+per_device_train_batch_size: 8
 share_prompts: true
 activation_checkpointing: false
 
