@@ -46,6 +46,15 @@ def test_the_accelerate_config_is_the_shipped_one(capsys, flags, shipped, extras
     assert read_yaml("accelerate.yaml") == read_yaml(ROOT / f"accelerate_configs/{shipped}.yaml")
 
 
+@pytest.mark.parametrize(
+    ("flags", "online"),
+    [("--gpus 8", True), ("--gpus 8 --offline", False), ("--gpus 0", False), ("--gpus 0 --online", True)],
+)
+def test_a_real_run_is_online_unless_told_otherwise(flags, online):
+    main(["init", *flags.split(), "--model", "./m"])
+    assert read_config("run.yaml", RunConfig).online is online
+
+
 def test_the_strategy_is_read_from_deepspeeds_own_file_too(monkeypatch):
     monkeypatch.chdir(ROOT)
     assert Launch.read("accelerate_configs/zero3_lora.yaml").strategy == "zero3"
@@ -75,7 +84,7 @@ def test_a_dry_run_refuses_a_number_that_does_not(tmp_path, capsys, calls, monke
     assert "does not divide the 4 attention heads" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("gpus", "flags"), [(0, []), (8, []), (24, ["--online", "--thinking"])])
+@pytest.mark.parametrize(("gpus", "flags"), [(0, []), (8, ["--offline"]), (24, ["--thinking"])])
 def test_the_commands_that_it_suggests_pass(tmp_path, capsys, calls, gpus, flags):
     main(["init", "--gpus", str(gpus), *flags, "--model", save_forecaster(tmp_path / "model")])
     *checks, _ = [line.split()[1:] for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
@@ -164,6 +173,7 @@ def test_any_name_stays_text(monkeypatch, name):
         ("--gpus 12 --nodes 5", "spread evenly"),
         ("--gpus 0 --nodes 2", "spread evenly"),
         ("--gpus 0 --strategy zero3", "needs GPUs"),
+        ("--gpus 0 --online --offline", "not both"),
     ],
 )
 def test_a_refusal_writes_nothing(capsys, flags, message):

@@ -36,7 +36,12 @@ class StarterSettings:
     questions: str | None = field(
         default=None, metadata={"help": "a file of your questions (default: write generated examples)"}
     )
-    online: bool = field(default=False, metadata={"help": "train with the online trainer"})
+    online: bool = field(
+        default=False, metadata={"help": "train with the online trainer, as is the default with GPUs"}
+    )
+    offline: bool = field(
+        default=False, metadata={"help": "train on stored rollouts, as is the default in a trial on a CPU"}
+    )
     thinking: bool = field(default=False, metadata={"help": "let the model think"})
     gpus: int | None = field(
         default=None, metadata={"help": "the GPUs of all nodes together (default: this machine's)"}
@@ -53,6 +58,10 @@ class StarterSettings:
         default=None, metadata={"help": "how training is sharded (default: zero3 for several GPUs)"}
     )
     file_format: QuestionFormat = QuestionFormat()
+
+    def __post_init__(self) -> None:
+        if self.online and self.offline:
+            raise MartingaleError("give --online or --offline, and not both.")
 
     def hardware(self) -> tuple[int, float]:
         """The number of GPUs and the GiB of each: as given, or else this machine's."""
@@ -106,6 +115,8 @@ def write_starter(settings: StarterSettings) -> Starter:
     values = asdict(settings) | {
         "model": model,
         "gpus": gpus,
+        # A model that suits a trial on a CPU knows too little to be the online trainer's teacher.
+        "online": settings.online or (gpus > 0 and not settings.offline),
         "questions": questions or _EXAMPLE_QUESTIONS,
         "strategy": strategy,
         "nodes": nodes,
