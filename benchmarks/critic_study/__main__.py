@@ -6,7 +6,8 @@ README's commands and the shipped recipe.
 
 import argparse
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from benchmarks.chat_study.arms import measured, run_python, run_recipe, store_numbers
@@ -16,9 +17,9 @@ from martingale_trl.data.questions import write_questions
 from martingale_trl.objectives.critic import BRANCHES
 
 RESULTS = Path(__file__).parent / "results"
-QUESTIONS_PER_ROUND, REASONING_TOKENS = 16, 4
+QUESTIONS_PER_ROUND, MOST_MEASURED, REASONING_TOKENS = 16, 60, 4
 FIGURES = {
-    "turn": ("anchoring", "prior_mean_sd", "brier_posterior_mean", "auc_posterior_mean", "dropped_share"),
+    "turn": ("anchoring", "slope", "brier_posterior", "brier_posterior_mean", "auc_posterior_mean"),
     "evidence": ("evidence_gap", "number_evidence_gap"),
 }
 
@@ -49,6 +50,7 @@ class Rounds:
     def measure(self, number: int, split: str, part: str, chosen: HeldOut) -> None:
         if not (path := RESULTS / f"{split}_{self.name(number)}_{part}.jsonl.gz").exists():
             folder = self.work / self.name(number) / split / part
+            chosen = replace(chosen, questions=chosen.questions[:MOST_MEASURED])
             store_numbers(path, measured(self.model(number), chosen, folder, REASONING_TOKENS))
 
     def _train(self, number: int, adapter: Path) -> None:
@@ -95,9 +97,10 @@ def main() -> None:
     if options.learning_rate is not None and options.split == "test":
         parser.error("the test uses the recipe's learning rate")
     rounds = Rounds(options.size, options.run, options.seed, options.learning_rate, options.output_dir)
-    for number in options.rounds if options.run else ():
-        for part in options.parts:
-            rounds.measure(number, options.split, part, held_out(options.data, options.split)[part])
+    if options.run:
+        sets = held_out(options.data, options.split)
+        for number, part in product(options.rounds, options.parts):
+            rounds.measure(number, options.split, part, sets[part])
     print(*tables(), sep="\n\n")
 
 

@@ -15,6 +15,7 @@ from martingale_trl.hardware import keep_freed_memory, use_one_gpu
 
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
 SEEDS = {"A": 3, "A-information": 3, "B": 1, "C": 3, "projection": 3, "shuffled": 1, PROMPT_ARM: 3}
+SEEDS["critic"] = 3
 OTHER_BIASES = {"none": 1, "moderating": 1, "curved": 1}
 
 
@@ -22,14 +23,15 @@ def run_study(work: Path) -> list[Result]:
     tuning = [
         Cell("cut", "entrenched", arm, 0, rate, "validation").result(work)
         for arm in ARMS
-        if arm != "shuffled"
+        if arm not in ("shuffled", "critic")
         for rate in LEARNING_RATES
     ]
     # Fewest missed targets, then the slope nearest 0.
     ranked = sorted(tuning, key=lambda r: (len(missed_targets([r])), abs(r["scores"][-1]["slope"])))
     rates = {result["cell"]["arm"]: result["cell"]["learning_rate"] for result in reversed(ranked)}
     winner = ranked[0]["cell"]["arm"]
-    rates |= {"shuffled": rates["projection"], PROMPT_ARM: 0.0}
+    # These traces have no mean prior, so the critic is reward A, and needs no tuning of its own.
+    rates |= {"shuffled": rates["projection"], "critic": rates["A"], PROMPT_ARM: 0.0}
 
     cells = [Cell("cut", "entrenched", arm, s, rates[arm]) for arm, n in SEEDS.items() for s in range(n)]
     cells += [Cell("cut", b, winner, s, rates[winner]) for b, n in OTHER_BIASES.items() for s in range(n)]

@@ -33,6 +33,7 @@ RESULTS = Path(__file__).parent / "results"
 _REWARD = {"scale_rewards": "std"}
 ARMS: dict[str, dict[str, Any]] = {
     "A": {"reward_mode": "martingale", **_REWARD},
+    "critic": {"reward_mode": "critic", **_REWARD},
     "A-information": {"reward_mode": "martingale", "info_coef": 1.0, **_REWARD},
     "B": {"reward_mode": "brier", **_REWARD},
     "C": {"reward_mode": "combined", **_REWARD},

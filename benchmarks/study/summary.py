@@ -6,6 +6,7 @@ from statistics import mean
 
 import numpy as np
 
+from benchmarks.chat_study.tables import markdown
 from benchmarks.study.cell import Result
 from martingale_trl.reporting.plots import REFERENCE_LINE, panels, save_figure
 
@@ -99,8 +100,7 @@ def tables(results: list[Result]) -> str:
         rows = [
             [cell(seeds) for cell in _COLUMNS.values()] for seeds in _groups(results, split=split, size=size)
         ]
-        lines = [list(_COLUMNS), ["---"] * len(_COLUMNS), *rows]
-        parts.append(f"{split}, {size} model\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines))
+        parts.append(f"{split}, {size} model\n\n{markdown([list(_COLUMNS), *rows])}")
     for seeds in _groups(results, split="test", bias="curved"):
         for when, index in (("before", 0), ("after", -1)):
             bins = [b for seed in seeds for b in seed["scores"][index]["update_by_prior"]]
