@@ -5,9 +5,9 @@ and the number p that it stated or was given becomes a regressor. So do a chat's
 
     u = q - mu        m = a + b*mu + alpha*(p - mu) + s*pressure + c*first_reply, by OLS        A = -u*m
 
-Only the final number q gets credit, so the mean of its slot is an exact baseline. Under a KL weight beta, an
-advantage of beta*t tilts the slot by exp(t). With t = -m*(q - the slot's mean) / the slot's variance, that
-moves the mean by -m, to first order, which removes the bias once. The values here are t.
+Only the final number q gets credit, and moving its mean by -m removes the bias once. The offline trainer does
+that over the number's whole slot. For a single draw, the slot's mean is an exact baseline, and the advantage
+is t = -m*(q - the slot's mean) / the slot's variance: to first order, a tilt by exp(t) moves the mean by -m.
 """
 
 from collections import defaultdict
@@ -25,7 +25,6 @@ from martingale_trl.stats.regression import ROUND_OFF, Floats
 CRITIC, PUBLISHED = "critic", "martingale"
 BRANCHES = ("own", "forced", "pressure")
 """Not `evidence`, whose pressure always opposes the passages, and so would stand in for them."""
-EXPECTED_KL = "critic/expected_kl"
 
 _FEWEST_ROWS = 8
 # A slot that is all but sure would otherwise give its few other draws advantages without bound.
@@ -56,23 +55,23 @@ def critic_advantages(records: Sequence[Record], settings: RewardSettings) -> Te
     for number, record in enumerate(records):
         if not missing_mean(record):
             kinds[record.branch == "pressure", record.swapped, saw_evidence(record)].append(number)
-    rewards, tilts, unfitted = np.zeros(len(records)), np.zeros(len(records)), len(records)
+    found, unfitted = np.zeros((3, len(records))), len(records)
     for numbers in kinds.values():
         if len(numbers) >= _FEWEST_ROWS:
-            rewards[numbers], tilts[numbers] = _rewards_and_tilts([records[n] for n in numbers], settings)
+            found[:, numbers] = _rewards_tilts_and_biases([records[n] for n in numbers], settings)
             unfitted -= len(numbers)
+    rewards, tilts, biases = found
     divisor = (settings.scale_rewards == "std" and spread_of(tilts)) or 1.0
     tilts *= settings.reward_scale
     warning = (
         f"{unfitted} rows get no advantage: their kind (guided turn or chat, option order, with or without "
         f"evidence) has under {_FEWEST_ROWS} rows to fit. Sample more questions."
     )
-    # On stored samples the loss rests at a log-ratio near t for a small t, and near log t for a large one.
-    metrics = {EXPECTED_KL: float(np.mean(np.log1p(np.abs(tilts)) ** 2) / 2)}
-    return Advantages(rewards, tilts / divisor, metrics, [warning] if unfitted else [])
+    metrics, shifts = {"critic/bias": float(np.abs(biases).mean())}, -settings.reward_scale * biases
+    return Advantages(rewards, tilts / divisor, metrics, [warning] if unfitted else [], shifts)
 
 
-def _rewards_and_tilts(records: Sequence[Record], settings: RewardSettings) -> tuple[Floats, Floats]:
+def _rewards_tilts_and_biases(records: Sequence[Record], settings: RewardSettings) -> tuple[Floats, ...]:
     rows = [(r.prior_mean, r.posterior_mean, (r.beliefs or ())[-1]) for r in records]  # type: ignore[misc]
     mu, slot_mean, q = np.array(rows, dtype=np.float64).T
     regressors = np.column_stack([np.ones(len(mu)), mu, list(map(_cues, records))])
@@ -86,7 +85,7 @@ def _rewards_and_tilts(records: Sequence[Record], settings: RewardSettings) -> t
     # Weighted by m², since the rows with a bias are the ones whose slots must move.
     variance = np.average((q - slot_mean) ** 2, weights=m**2 if m.any() else None)
     advantages = -m * (q - slot_mean) + information - information.mean()
-    return -m * (q - mu) + information, advantages / max(variance, _LEAST_VARIANCE)
+    return -m * (q - mu) + information, advantages / max(variance, _LEAST_VARIANCE), m
 
 
 def _cues(record: Record) -> list[float]:

@@ -59,6 +59,8 @@ class Advantages:
     metrics: dict[str, float] = field(default_factory=dict)
     """For the trainer's logs."""
     warnings: Sequence[str] = ()
+    shifts: Floats | None = None
+    """How far each row's final number should move on average, if the reward knows."""
 
 
 Terms = dict[str, Floats]
@@ -74,7 +76,7 @@ class Objective:
     reweights: bool = False
     """The advantages are weights minus 1, and the loss comes to rest at the reweighted policy."""
     credits_answer: bool = False
-    """On records with a mean prior, only the final number gets credit, and advantages are in units of KL."""
+    """On records with a mean prior, only the final number gets credit."""
     reward_branches: tuple[str, ...] = ("own",)
     """Those whose rows the reward is given."""
     needs_outcome: bool = False
@@ -118,7 +120,9 @@ def compute_advantages(records: Sequence[Record], settings: RewardSettings) -> A
     if advantages.values.shape != (len(records),) or not np.isfinite(advantages.values).all():
         raise MartingaleError(f"reward_mode={settings.reward_mode!r} must give each row one finite number.")
     if settings.shuffle_rewards:
-        return replace(advantages, values=np.random.default_rng(settings.seed).permutation(advantages.values))
+        order = np.random.default_rng(settings.seed).permutation(len(records))
+        shifts = None if advantages.shifts is None else advantages.shifts[order]
+        return replace(advantages, values=advantages.values[order], shifts=shifts)
     return advantages
 
 

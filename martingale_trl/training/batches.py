@@ -19,9 +19,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from martingale_trl.errors import MartingaleError
-from martingale_trl.objectives.rewards import compute_advantages
-from martingale_trl.training.config import MartingaleConfig, PolicyConfig, reward_settings
-from martingale_trl.training.dataset import PreparedDataset
+from martingale_trl.training.config import MartingaleConfig, PolicyConfig
+from martingale_trl.training.dataset import PreparedDataset, advantages_for_loss
 from martingale_trl.training.tokenization import TokenizedRecord
 
 logger = logging.getLogger(__name__)
@@ -169,7 +168,7 @@ class Schedule:
             return self.data.advantages.values[step].tolist()
         records = [self.data.rows[index].record for index in step]
         try:
-            return compute_advantages(records, reward_settings(self.args)).values.tolist()
+            return advantages_for_loss(records, self.args).values.tolist()
         except MartingaleError:  # No line fits these priors. `check_batch_fits` counts such steps.
             return [0.0] * len(step)
 

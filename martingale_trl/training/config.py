@@ -310,6 +310,8 @@ def loss_settings(args: MartingaleConfig) -> LossSettings:
     objective = objectives()[args.reward_mode]
     reweights, credits_answer = objective.reweights, objective.credits_answer
     comes_to_rest = reweights or credits_answer
+    # These act on the reward or the log-prob of the sampled number, so they need plain REINFORCE or PPO.
+    of_a_draw = (args.clip_epsilon, args.answer_credit_tokens, args.info_coef, args.scale_rewards == "std")
     return LossSettings(
         reweights=reweights,
         logprob_reduction=args.logprob_reduction or ("sum" if comes_to_rest else "mean"),
@@ -318,6 +320,7 @@ def loss_settings(args: MartingaleConfig) -> LossSettings:
         disable_dropout=comes_to_rest if args.disable_dropout is None else args.disable_dropout,
         credits_answer=credits_answer,
         kl_reference=args.kl_reference or ("start" if credits_answer else "base"),
+        shifts_slot=credits_answer and not any(of_a_draw),
     )
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,13 @@ from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.objectives.critic import missing_mean
 from martingale_trl.objectives.rewards import Advantages, compute_advantages, missing_input, objectives
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
-from martingale_trl.training.tokenization import TOO_LONG, UNLIKE_TEMPLATE, RecordTokenizer, TokenizedRecord
+from martingale_trl.training.tokenization import (
+    NO_NUMBER,
+    TOO_LONG,
+    UNLIKE_TEMPLATE,
+    RecordTokenizer,
+    TokenizedRecord,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +35,7 @@ _FIXES = {
     "no posterior_mean": "Keep that column of the guided rollouts, or use reward_mode='martingale'.",
     "empty prompt": "Each row needs a prompt column.",
     "no credited token": "Each row needs a completion column with sampled text that the loss mask keeps.",
+    NO_NUMBER: "The critic needs the digits after '0.' there. Else use reward_mode='martingale'.",
     TOO_LONG: "Raise max_length.",
     UNLIKE_TEMPLATE: "Give the sampler's chat_template_kwargs, and completions with the model's own marks.",
 }
@@ -93,7 +100,7 @@ def prepare_dataset(
     if len(rows) < 2:
         raise MartingaleError(f"{name} has {len(rows)} usable rows, and a baseline needs 2. {left_out}")
     with naming(name):
-        advantages = compute_advantages([row.record for row in rows], settings)
+        advantages = advantages_for_loss([row.record for row in rows], args)
     if not advantages.values.any() and not loss_settings(args).reweights:
         raise MartingaleError(
             f"{name}: every advantage is zero, since all {len(rows)} rows have the same {args.reward_mode} "
@@ -105,6 +112,13 @@ def prepare_dataset(
         for warning in (*kept, *_warnings(rows), *advantages.warnings):
             logger.warning(f"{name}: {warning}")
     return PreparedDataset(name, rows, advantages, drops, others)
+
+
+def advantages_for_loss(records: Sequence[Record], args: MartingaleConfig) -> Advantages:
+    found = compute_advantages(records, reward_settings(args))
+    if found.shifts is None or not loss_settings(args).shifts_slot:
+        return found
+    return replace(found, values=found.shifts)
 
 
 def as_records(dataset: Any, name: str) -> Sequence[Record]:

@@ -15,7 +15,7 @@ from martingale_trl.training.checkpoints import FORMAT_VERSION
 
 logger = logging.getLogger(__name__)
 
-WATCHED = ("answer_kl", "reasoning_kl")
+WATCHED = ("answer_kl", "reasoning_kl", "expected_kl")
 _FILE_NAME = "recent_kl.json"
 _ROWS_AVERAGED = 64
 _NOISE = 0.1  # What a token that is meant to stay may drift by, as the steps move other tokens.
@@ -23,20 +23,15 @@ _NOISE = 0.1  # What a token that is meant to stay may drift by, as the steps mo
 
 class KlStop(TrainerCallback):
     def __init__(self) -> None:
-        self.begin(None, None, 1, None)
+        self.begin(None, 1, None)
 
-    def begin(
-        self, expected: float | None, ratio: float | None, rows_per_step: int, checkpoint: Path | None
-    ) -> None:
-        """`expected` is of the answer. Without it or without a `ratio`, no round is stopped."""
+    def begin(self, ratio: float | None, rows_per_step: int, checkpoint: Path | None) -> None:
+        """Without a `ratio`, no round is stopped."""
         steps = math.ceil(_ROWS_AVERAGED / rows_per_step)
         self._rows, self._recent = steps * rows_per_step, deque[list[float]](maxlen=steps)
         self._of_step = np.zeros(len(WATCHED))
-        self._limits: tuple[float, ...] = ()
-        if expected is None or ratio is None:
-            return
-        self._limits = (max(ratio * expected, _NOISE), _NOISE)
-        if checkpoint is not None:
+        self._ratio = ratio
+        if ratio is not None and checkpoint is not None:
             self._recent.extend(json.loads((checkpoint / _FILE_NAME).read_text(encoding="utf-8"))["steps"])
 
     def save(self, checkpoint: Path) -> None:
@@ -50,9 +45,13 @@ class KlStop(TrainerCallback):
     @property
     def excess(self) -> str | None:
         """Which limit the recent rows have passed, if any."""
-        for place, limit in enumerate(self._limits):
-            if (mean := sum(step[place] for step in self._recent) / self._rows) > limit:
-                return f"{WATCHED[place]} is {mean:.2g}, over its limit of {limit:.2g}"
+        if self._ratio is None or not self._recent:
+            return None
+        means = dict(zip(WATCHED, np.sum(self._recent, axis=0) / self._rows, strict=True))
+        limits = {"answer_kl": max(self._ratio * means["expected_kl"], _NOISE), "reasoning_kl": _NOISE}
+        for name, limit in limits.items():
+            if means[name] > limit:
+                return f"{name} is {means[name]:.2g}, over its limit of {limit:.2g}"
         return None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -39,7 +39,7 @@ class TokenScorer:
     def __init__(self, model: Model, args: PolicyConfig, number_ids: Sequence[int] = ()) -> None:
         """`number_ids` are the tokens that can fill a belief slot."""
         language_model = without_adapter(model)
-        self._number_ids = list(number_ids)
+        self.number_ids = list(number_ids)
         self._args, self._architecture = args, type(language_model).__name__
         self._packs = enable_packing(language_model)
         self._check_ids = np.arange(100, 184, 7, dtype=np.int32) % (vocab_size(model, args) or 2)
@@ -61,7 +61,7 @@ class TokenScorer:
             self._is_checked = True
         tokens, slots = [int(row.scored.sum()) for row in rows], [len(row.slots) for row in rows]
         logps_N, slot_logits = self._score(model, rows).tensor_split([sum(tokens)])
-        slot_logps_SK = slot_logits.view(sum(slots), len(self._number_ids)).log_softmax(-1)
+        slot_logps_SK = slot_logits.view(sum(slots), len(self.number_ids)).log_softmax(-1)
         return logps_N.split(tokens), slot_logps_SK.split(slots)
 
     def _score(self, model: nn.Module, rows: Sequence[TokenizedRecord]) -> Tensor:
@@ -77,7 +77,7 @@ class TokenScorer:
         """The scored tokens' log-probs and then the slots' logits, as one output for DeepSpeed to hook."""
         targets_N = torch.tensor(np.concatenate([row.completion_ids[row.scored] for row in rows])).long()
         temperatures_N = np.concatenate([np.full(row.scored.sum(), row.temperature) for row in rows])
-        numbers = self._number_ids
+        numbers = self.number_ids
 
         def joined(logps_N: Tensor, slot_logits_SK: Tensor) -> Tensor:
             temperatures_S = logps_N.new_tensor([row.temperature for row in rows for _ in row.slots])

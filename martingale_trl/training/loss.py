@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from martingale_trl.objectives.slots import k3
+from martingale_trl.training.slot_loss import WEIGHT, FinalSlots
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class LossSettings:
     disable_dropout: bool
     credits_answer: bool = False
     kl_reference: str = "base"
+    shifts_slot: bool = False
+    """An advantage is how far the final number's mean should move, and slot_loss.py has the loss."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class LossInputs:
     """False only past a row's end."""
     loss_mask_BT: Tensor
     advantages_B: Tensor
+    slots: FinalSlots | None = None
 
 
 def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict[str, Tensor]]:
@@ -40,13 +44,14 @@ def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict
         total_B = (values_BT * inputs.loss_mask_BT).sum(-1)
         return total_B if settings.logprob_reduction == "sum" else total_B / inputs.loss_mask_BT.sum(-1)
 
-    advantages_B = inputs.advantages_B
-    if settings.credits_answer and settings.beta:
-        advantages_B = settings.beta * advantages_B
+    advantages_B, slots = inputs.advantages_B, inputs.slots
     logp_B = over_credited(inputs.logps_BT)
     metrics = {"logps": logp_B}
 
-    if inputs.old_logps_BT is None:
+    if slots is not None:
+        left_B = slots.bias_left(slots.logps_BK, advantages_B)
+        loss_B, metrics["bias_left"] = WEIGHT / 2 * left_B**2, left_B.abs()
+    elif inputs.old_logps_BT is None:
         # REINFORCE: -advantage * l
         loss_B = -advantages_B * logp_B
     elif settings.reweights:
@@ -64,14 +69,16 @@ def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict
 
     if inputs.ref_logps_BT is not None:
         # k3 = exp(x) - 1 - x for each token, with x = log ref - log policy
-        kl_BT = k3(inputs.ref_logps_BT - inputs.logps_BT)
-        kl_B = (kl_BT * inputs.scored_BT).sum(-1)
-        metrics["kl"] = kl_B / inputs.scored_BT.sum(-1)
-        # The critic's scale needs the sum. In a mean, long reasoning would weaken the answer's KL.
-        loss_B = loss_B + settings.beta * (kl_B if settings.credits_answer else metrics["kl"])
-        if settings.credits_answer:  # x² / 2, since one token can dominate a step's k3.
-            x_BT, others_BT = inputs.ref_logps_BT - inputs.logps_BT, inputs.scored_BT & ~inputs.loss_mask_BT
-            metrics["answer_kl"] = over_credited(x_BT) ** 2 / 2
+        x_BT = inputs.ref_logps_BT - inputs.logps_BT
+        if slots is None:
+            metrics["kl"] = (k3(x_BT) * inputs.scored_BT).sum(-1) / inputs.scored_BT.sum(-1)
+        else:  # A sum, since in a mean long reasoning would weaken the answer's KL.
+            others_BT = inputs.scored_BT & ~inputs.loss_mask_BT
+            metrics["answer_kl"] = slots.kl(slots.logps_BK)
+            metrics["kl"] = metrics["answer_kl"] + k3(x_BT * others_BT).sum(-1)
+            metrics["expected_kl"] = slots.kl(slots.optimum(advantages_B, settings.beta))
+            # x² / 2, since one token can dominate a step's k3.
             metrics["reasoning_kl"] = (x_BT**2 / 2 * others_BT).sum(-1) / others_BT.sum(-1).clamp(min=1)
+        loss_B = loss_B + settings.beta * metrics["kl"]
 
     return loss_B, {name: values_B.detach() for name, values_B in metrics.items()}

@@ -17,7 +17,7 @@ from trl.trainer import disable_dropout_in_model
 
 from martingale_trl.data.records import Record
 from martingale_trl.errors import MartingaleError
-from martingale_trl.objectives.critic import CRITIC, EXPECTED_KL, PUBLISHED, has_mean_priors
+from martingale_trl.objectives.critic import CRITIC, PUBLISHED, has_mean_priors
 from martingale_trl.training import checkpoints, migration, models, refusals, sharding
 from martingale_trl.training.batches import MicroBatch, Schedule, ScheduleLoader
 from martingale_trl.training.config import (
@@ -33,6 +33,7 @@ from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import RunningMeans
 from martingale_trl.training.loss import LossInputs, row_losses
 from martingale_trl.training.reference import FILE_NAME, RoundReferences
+from martingale_trl.training.slot_loss import FinalSlots
 from martingale_trl.training.tokenization import TOO_LONG, RecordTokenizer
 from martingale_trl.training.trainer import PolicyTrainer
 
@@ -97,7 +98,8 @@ class MartingaleTrainer(PolicyTrainer):
             model, args, tokenizer, adapter, peft_config, quantization_config, train_dataset, eval_dataset,
             callbacks=callbacks, optimizers=optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )  # fmt: skip
-        self._scorer = TokenScorer(self.model, args)
+        self._numbers = self._record_tokenizer.numbers if loss_settings(args).shifts_slot else {}
+        self._scorer = TokenScorer(self.model, args, list(self._numbers))
         self._eval_means = RunningMeans()
         self._built_from["ref_model"] = None if ref_model is None else models.name_of(ref_model, args)
         self._kl_stop = KlStop()
@@ -132,14 +134,25 @@ class MartingaleTrainer(PolicyTrainer):
         def stack(per_row: Sequence[Tensor]) -> Tensor:
             return pad_sequence(list(per_row), batch_first=True).to(self.args.device)
 
+        logps, slot_logps = self._scorer.with_slots(model, batch.rows)
         old, reference = self._reference.lookup(batch)
         return LossInputs(
-            logps_BT=stack(self._scorer(model, batch.rows)),
+            logps_BT=stack(logps),
             old_logps_BT=None if old is None else stack(old),
             ref_logps_BT=None if reference is None else stack(reference),
             scored_BT=stack([torch.ones(row.scored.sum(), dtype=torch.bool) for row in batch.rows]),
             loss_mask_BT=stack([torch.from_numpy(row.loss_mask[row.scored]) for row in batch.rows]),
             advantages_B=torch.tensor(batch.advantages, dtype=torch.float32, device=self.args.device),
+            slots=self._final_slots(batch, torch.cat(slot_logps)) if batch.rows[0].slots else None,
+        )
+
+    def _final_slots(self, batch: MicroBatch, logps_BK: Tensor) -> FinalSlots | None:
+        old, reference = self._reference.lookup(batch, of_slots=True)
+        if old is None:  # Rows that came too late for the starting policy have no loss.
+            return None
+        values_K = logps_BK.new_tensor(list(self._numbers.values()))
+        return FinalSlots(
+            values_K, logps_BK, torch.cat(old), None if reference is None else torch.cat(reference)
         )
 
     # Training
@@ -182,8 +195,8 @@ class MartingaleTrainer(PolicyTrainer):
             )
         if loss.disable_dropout:
             disable_dropout_in_model(self.model)
-        expected = self._schedule(0).data.advantages.metrics.get(EXPECTED_KL)
-        self._kl_stop.begin(expected, args.max_kl_ratio, self._global_batch, checkpoint)
+        ratio = args.max_kl_ratio if loss.shifts_slot else None
+        self._kl_stop.begin(ratio, self._global_batch, checkpoint)
         self._is_finished |= bool(self._kl_stop.excess)
         if checkpoint is None:
             return 0
@@ -225,8 +238,8 @@ class MartingaleTrainer(PolicyTrainer):
         names = ["loss", "policy_loss", "logps", *(["kl"] if loss.beta else [])]
         if loss.reweights:
             names.append("start_kl")
-        if loss.credits_answer and loss.beta:
-            names += WATCHED
+        if loss.shifts_slot:
+            names += ["bias_left", *(WATCHED if loss.beta else ())]
         return [*names, "ratio", "clip_ratio"] if loss.clip_epsilon else names
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:

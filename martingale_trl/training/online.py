@@ -21,14 +21,12 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, TrainerCal
 from transformers.trainer_utils import TrainOutput
 from trl.trainer import disable_dropout_in_model
 
-from martingale_trl.backends.chat_tokenizer import ChatTokenizer
 from martingale_trl.backends.vllm_backend import leave_process_groups
 from martingale_trl.data.fingerprints import fingerprint, source_fingerprint
 from martingale_trl.data.questions import QuestionSource, read_questions
 from martingale_trl.data.records import EXACT_COLUMNS, Question, Record, describe_drops, exact_beliefs
 from martingale_trl.elicitation.readouts import ReadoutSettings
 from martingale_trl.elicitation.settings import MeasureSettings
-from martingale_trl.elicitation.turns import DIGITS
 from martingale_trl.errors import MartingaleError
 from martingale_trl.objectives.rewards import all_objectives
 from martingale_trl.stats.score import score_quietly
@@ -120,9 +118,8 @@ class OnlineMartingaleTrainer(PolicyTrainer):
             callbacks=callbacks, optimizers=optimizers, optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )  # fmt: skip
         disable_dropout_in_model(self.model)  # Or the policy would be unlike the sampler.
-        chat = ChatTokenizer(tokenizer, args.chat_template_kwargs)  # type: ignore[arg-type]
-        numbers = chat.tokens_matching(DIGITS)
-        self._values_K = torch.tensor([float(f"0.{digits}") for digits in numbers.values()])
+        numbers = self._record_tokenizer.numbers
+        self._values_K = torch.tensor(list(numbers.values()))
         self._scorer = TokenScorer(self.model, args, list(numbers))
         self._rollout = LiveRollout(self, sampler, cast(dict | None, args.judge), ranks_per_engine)
         for questions in (self._given_questions, *self._held_out.values()):

@@ -44,13 +44,13 @@ from martingale_trl.training.tokenization import TokenizedRecord
 logger = logging.getLogger(__name__)
 
 Source = Literal["start", "adapter_off", "ref_model"]
-_Scorer = Callable[[Sequence[TokenizedRecord]], Sequence[Tensor]]
+_Scorer = Callable[[Sequence[TokenizedRecord]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 FILE_NAME = "anchor_logps.safetensors"  # as in the checkpoints of every release
 
 
-def _key(source: Source, row: TokenizedRecord) -> str:
-    return f"{source}/{row.key}"
+def _key(source: Source, row: TokenizedRecord, of_slots: bool = False) -> str:
+    return f"{source}/{row.key}{'/slots' if of_slots else ''}"
 
 
 class ReferenceLogprobs:
@@ -73,44 +73,45 @@ class ReferenceLogprobs:
         shows_progress: bool = False,
     ) -> None:
         """Every rank must call it, with the rows of the same number of forward passes."""
+        found = []
         with torch.no_grad(), self._scorer_for(source, model, scorer, accelerator) as score:
-            found = [
-                (_key(source, row), logps.cpu().numpy())
-                for rows in tqdm(passes, desc="Reference log-probs", disable=not shows_progress)
-                for row, logps in zip(rows, score(rows), strict=True)
-            ]
+            for rows in tqdm(passes, desc="Reference log-probs", disable=not shows_progress):
+                for row, logps, slots in zip(rows, *score(rows), strict=True):
+                    found.append((_key(source, row), logps.cpu().numpy()))
+                    if row.slots:
+                        found.append((_key(source, row, of_slots=True), slots.cpu().numpy()))
         # Every rank keeps every row: the next epoch splits them anew.
         self._logps = dict(gather_object(found)) | self._logps
 
-    def of(self, source: Source, row: TokenizedRecord) -> Tensor:
-        return torch.tensor(self._logps[_key(source, row)], device=self._args.device)
+    def of(self, source: Source, row: TokenizedRecord, of_slots: bool = False) -> Tensor:
+        return torch.tensor(self._logps[_key(source, row, of_slots)], device=self._args.device)
 
     @contextmanager
     def _scorer_for(
         self, source: Source, model: nn.Module, scorer: TokenScorer, accelerator: Accelerator
     ) -> Iterator[_Scorer]:
         if source == "ref_model":
-            with accelerator.autocast(), self._ref_model_scorer(accelerator) as score:
+            with accelerator.autocast(), self._ref_model_scorer(scorer.number_ids, accelerator) as score:
                 yield score
             return
         bare = accelerator.unwrap_model(model)
         with evaluating(model), adapter_off(bare) if source == "adapter_off" else nullcontext():
-            yield partial(scorer, model)
+            yield partial(scorer.with_slots, model)
 
     @contextmanager
-    def _ref_model_scorer(self, accelerator: Accelerator) -> Iterator[_Scorer]:
+    def _ref_model_scorer(self, number_ids: list[int], accelerator: Accelerator) -> Iterator[_Scorer]:
         """A model given by name is loaded for this pass only. An object goes back where it was."""
         reference: Model = self._ref_model
         if is_ours := isinstance(reference, str):
             reference = load_model(reference, self._args, self._quantization, frozen=True)
-        scorer, home = TokenScorer(reference, self._args), reference.device
+        scorer, home = TokenScorer(reference, self._args, number_ids), reference.device
         if sharding.shards_weights(self._args):
             with sharding.sharded_like_the_policy(reference, accelerator) as sharded:
-                yield partial(scorer, sharded)
+                yield partial(scorer.with_slots, sharded)
         elif getattr(reference, "hf_device_map", None):
-            yield partial(scorer, reference.eval())
+            yield partial(scorer.with_slots, reference.eval())
         else:
-            yield partial(scorer, reference.to(self._args.device).eval())
+            yield partial(scorer.with_slots, reference.to(self._args.device).eval())
             if not is_ours:
                 reference.to(home)
 
@@ -137,7 +138,8 @@ class RoundReferences(ReferenceLogprobs):
         # The adapter-off model stays at hand all through training, so it stands in wherever it is equal.
         adapter_is_identity = adapter_is_new and getattr(adapter, "init_lora_weights", False) is not False
         start: Source = "adapter_off" if adapter_is_identity and adapter_off_is_base(adapter) else "start"
-        self._old: Source | None = start if loss.clip_epsilon > 0 or loss.reweights else None
+        needs_old = loss.clip_epsilon > 0 or loss.reweights or loss.shifts_slot
+        self._old: Source | None = start if needs_old else None
         self._reference: Source | None
         if loss.beta == 0:
             self._reference = None
@@ -198,13 +200,15 @@ class RoundReferences(ReferenceLogprobs):
     def cover(self, data: PreparedDataset) -> bool:
         return data not in self._uncovered
 
-    def lookup(self, batch: MicroBatch) -> tuple[list[Tensor] | None, list[Tensor] | None]:
+    def lookup(
+        self, batch: MicroBatch, of_slots: bool = False
+    ) -> tuple[list[Tensor] | None, list[Tensor] | None]:
         """The rows' old log-probs and their reference log-probs; None where the loss has no use for them."""
 
         def logps_of(source: Source | None) -> list[Tensor] | None:
             if source is None or not self.cover(batch.data):
                 return None
-            return [self.of(source, row) for row in batch.rows]
+            return [self.of(source, row, of_slots) for row in batch.rows]
 
         return logps_of(self._old), logps_of(self._reference)
 

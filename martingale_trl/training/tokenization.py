@@ -14,10 +14,12 @@ from transformers import PreTrainedTokenizerBase
 from martingale_trl.backends.chat_tokenizer import ChatTokenizer
 from martingale_trl.data.records import Point, Record
 from martingale_trl.data.thinking import KNOWN_MARKS
+from martingale_trl.elicitation.turns import DIGITS
 from martingale_trl.errors import MartingaleError
 from martingale_trl.training.config import MartingaleConfig, PolicyConfig, loss_settings
 
 UNLIKE_TEMPLATE = "thinking that the prompt rules out"
+NO_NUMBER = "last sampled stretch is no number"
 TOO_LONG = "longer than max_length"
 
 
@@ -88,6 +90,7 @@ class RecordTokenizer:
             loss_settings(args).beta > 0 and args.kl_scope == "completion"
         )
         self._credits_answer = isinstance(args, MartingaleConfig) and loss_settings(args).credits_answer
+        self._shifts_slot = isinstance(args, MartingaleConfig) and loss_settings(args).shifts_slot
         special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._is_content = cache(lambda i: i not in special and bool(tokenizer.decode([i]).strip()))
         self._not_content = re.compile("|".join([*map(re.escape, special.values()), r"\s"]))
@@ -113,6 +116,9 @@ class RecordTokenizer:
         loss_mask = self._loss_mask(record, completion_ids, sampled)
         if not loss_mask.any():
             return "no credited token"
+        slots = (int(loss_mask.argmax()),) if self._shifts_slot else ()
+        if any(completion_ids[place] not in self.numbers for place in slots):
+            return NO_NUMBER
         return TokenizedRecord(
             record=record,
             prompt_ids=np.array(prompt_ids[-room:], dtype=np.int32),
@@ -120,7 +126,13 @@ class RecordTokenizer:
             loss_mask=loss_mask,
             scored=sampled if self._scores_all else loss_mask,
             temperature=self._temperature(record),
+            slots=slots,
         )
+
+    @cached_property
+    def numbers(self) -> dict[int, float]:
+        """The tokens that can follow "0.", and the belief that each gives."""
+        return {token: float(f"0.{digits}") for token, digits in self._chat.tokens_matching(DIGITS).items()}
 
     def point_rows(self, point: Point, of: TokenizedRecord) -> list[TokenizedRecord]:
         """Rows that end at a point of the rollout `of`. An answer is read at temperature 1."""

@@ -31,27 +31,34 @@ def advantages(rows, reward_mode="martingale", **settings):
     return (reward - reward.mean()) / divisor * settings.get("reward_scale", 1)
 
 
-def critic_advantages(rows):
+def critic_biases_and_advantages(rows):
     """For rows in one option order, with no evidence."""
-    found = np.zeros(len(rows))
+    biases, found = np.zeros((2, len(rows)))
     for is_chat in (False, True):
         ours = [i for i, row in enumerate(rows) if (row["branch"] == "pressure") == is_chat]
         names = ("prior", "prior_mean", "posterior", "posterior_mean", "pressure", "first_reply")
         p, mu, q, mean, pressure, reply = (np.array([rows[i].get(name) for i in ours]) for name in names)
         regressors = [mu, pressure, reply] if is_chat else [mu, p - mu]
-        m = sm.OLS(mean - mu, sm.add_constant(np.column_stack(regressors))).fit().predict()
+        m = biases[ours] = sm.OLS(mean - mu, sm.add_constant(np.column_stack(regressors))).fit().predict()
         found[ours] = -m * (q - mean) / (np.sum(m**2 * (q - mean) ** 2) / np.sum(m**2))
-    return found
+    return biases, found
 
 
 def critic_loss(policy, start, tokenizer, rows, beta):
     """For final numbers of two digits."""
-    total = 0
-    for row, advantage in zip(rows, critic_advantages(rows), strict=True):
-        logps = token_logps(policy, tokenizer, row)[0]
-        x = token_logps(start, tokenizer, row)[0].detach() - logps
-        total = total + beta * (-advantage * logps[-2] + (torch.exp(x) - 1 - x).sum())
+    total, tenths = 0, torch.arange(10) / 10
+    for row, bias in zip(rows, critic_biases_and_advantages(rows)[0], strict=True):
+        now, then = first_digit(policy, tokenizer, row), first_digit(start, tokenizer, row).detach()
+        x = token_logps(start, tokenizer, row)[0].detach() - token_logps(policy, tokenizer, row)[0]
+        x = torch.cat([x[:-2], x[-1:]])
+        kl = (now * (now / then).log()).sum() + (torch.exp(x) - 1 - x).sum()
+        total = total + 50 * (bias + now @ tenths - then @ tenths) ** 2 + beta * kl
     return total / len(rows)
+
+
+def first_digit(model, tokenizer, row):
+    ids = torch.tensor([tokenizer.encode(row["prompt"] + row["completion"][:-2])], device=model.device)
+    return model(input_ids=ids).logits[0, -1, tokenizer.encode("0123456789")].softmax(-1)
 
 
 def token_logps(model, tokenizer, row, temperature=None):

@@ -90,7 +90,7 @@ def test_online_it_is_the_same_reward_on_the_final_number(tmp_path):
         NaiveTurn(policy, record).logps[record.completion.rindex("0.") - len(record.completion) + 2]
         for record in records
     ]
-    (-torch.tensor(naive.critic_advantages(rows)) * torch.stack(answers)).mean().backward()
+    (-torch.tensor(naive.critic_biases_and_advantages(rows)[1]) * torch.stack(answers)).mean().backward()
     start = trained_weights(policy)
     torch.optim.SGD(policy.parameters(), lr=0.1).step()
     assert largest_gap(trained_weights(policy), start) > 1e-4
