@@ -5,8 +5,8 @@ and the number p that it stated or was given becomes a regressor. So do a chat's
 
     u = q - mu        m = a + b*mu + alpha*(p - mu) + s*pressure + c*first_reply, by OLS        A = -u*m
 
-Only the final number q gets credit, and moving its mean by -m removes the bias once. The offline trainer does
-that over the number's whole slot. For a single draw, the slot's mean is an exact baseline, and the advantage
+Only the final number q gets credit, and moving its mean by -m removes the bias once. The offline trainer moves
+the number's whole slot so. For a single draw, the slot's mean is an exact baseline, and the advantage
 is t = -m*(q - the slot's mean) / the slot's variance: to first order, a tilt by exp(t) moves the mean by -m.
 """
 

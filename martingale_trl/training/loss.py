@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from martingale_trl.objectives.slots import k3
-from martingale_trl.training.slot_loss import WEIGHT, FinalSlots
+from martingale_trl.training.slot_loss import FinalSlots, slot_losses
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict
     metrics = {"logps": logp_B}
 
     if slots is not None:
-        left_B = slots.bias_left(slots.logps_BK, advantages_B)
-        loss_B, metrics["bias_left"] = WEIGHT / 2 * left_B**2, left_B.abs()
+        metrics |= slot_losses(slots, advantages_B, settings.beta)
+        loss_B = metrics["policy_loss"]
     elif inputs.old_logps_BT is None:
         # REINFORCE: -advantage * l
         loss_B = -advantages_B * logp_B
@@ -74,9 +74,7 @@ def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict
             metrics["kl"] = (k3(x_BT) * inputs.scored_BT).sum(-1) / inputs.scored_BT.sum(-1)
         else:  # A sum, since in a mean long reasoning would weaken the answer's KL.
             others_BT = inputs.scored_BT & ~inputs.loss_mask_BT
-            metrics["answer_kl"] = slots.kl(slots.logps_BK)
             metrics["kl"] = metrics["answer_kl"] + k3(x_BT * others_BT).sum(-1)
-            metrics["expected_kl"] = slots.kl(slots.optimum(advantages_B, settings.beta))
             # x² / 2, since one token can dominate a step's k3.
             metrics["reasoning_kl"] = (x_BT**2 / 2 * others_BT).sum(-1) / others_BT.sum(-1).clamp(min=1)
         loss_B = loss_B + settings.beta * metrics["kl"]

@@ -1,11 +1,11 @@
-"""The critic's loss on the final number's slot. Tensor names end in their axes: B rows, K number tokens.
+"""The critic's loss on the final number's slot. Tensor names end in their axes: B rows, K tokens, D tenths.
 
-The reward -m * q is linear in the number q, so REINFORCE's expectation over the slot is -m times the gradient
-of the slot's mean, and needs no draw. As the mean moves, what is left of the bias takes the place of m:
+The target is the starting policy's distribution over the number, moved by -m, which removes the bias once:
 
-    loss = WEIGHT / 2 * (m + the policy's mean - the starting policy's mean)² + beta * KL(policy || reference)
+    loss = KL(target || policy) + beta * KL(reference || policy)
 
-So the optimum removes the bias once, but for a share of about beta / (beta + WEIGHT * Var(q)).
+It is least at (target + beta * reference) / (1 + beta), and a row with no bias stays as it is. The reward's
+own gradient, drawn or summed over the slot, vanishes where a slot is sure of the number that it copies.
 """
 
 from dataclasses import dataclass
@@ -13,13 +13,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-WEIGHT = 100.0
-_BISECTIONS = 30
-
 
 @dataclass(frozen=True)
 class FinalSlots:
-    """Log-probs, renormalised over the numbers."""
+    """Log-probs, renormalised over the number tokens."""
 
     values_K: Tensor
     logps_BK: Tensor
@@ -27,22 +24,31 @@ class FinalSlots:
     ref_logps_BK: Tensor | None
     """None for no KL term."""
 
-    def mean(self, logps_BK: Tensor) -> Tensor:
-        return (logps_BK.exp() * self.values_K).sum(-1)
 
-    def bias_left(self, logps_BK: Tensor, shifts_B: Tensor) -> Tensor:
-        """A shift is -m."""
-        return self.mean(logps_BK) - self.mean(self.old_logps_BK) - shifts_B
+def slot_losses(slots: FinalSlots, shifts_B: Tensor, beta: float) -> dict[str, Tensor]:
+    """Each row's two terms, and what the logs show beside them. A shift is -m."""
+    tenths_D = torch.arange(10, device=shifts_B.device)
+    is_elsewhere_DK = (10 * slots.values_K + 1e-4).floor() != tenths_D[:, None]
 
-    def kl(self, logps_BK: Tensor) -> Tensor:
-        return (logps_BK.exp() * (logps_BK - self.ref_logps_BK)).sum(-1)  # type: ignore[operator]
+    def by_tenth(logps_BK: Tensor) -> Tensor:
+        return logps_BK[:, None].masked_fill(is_elsewhere_DK, -1e30).logsumexp(-1)
 
-    def optimum(self, shifts_B: Tensor, beta: float) -> Tensor:
-        """The loss is least at the reference times exp(tilt * q), where beta * tilt = -WEIGHT * bias left."""
-        assert self.ref_logps_BK is not None
-        tilts_B, step_B = torch.zeros_like(shifts_B), WEIGHT / beta * (1 + shifts_B.abs())
-        for _ in range(_BISECTIONS):
-            logps_BK = (self.ref_logps_BK + tilts_B[:, None] * self.values_K).log_softmax(-1)
-            step_B = step_B / 2
-            tilts_B = tilts_B - step_B * (beta * tilts_B + WEIGHT * self.bias_left(logps_BK, shifts_B)).sign()
-        return logps_BK
+    # Each tenth's chance goes to the two tenths around its new place.
+    places_BD = (tenths_D + 10 * shifts_B[:, None]).clamp(0, 9)
+    shares_BDD = (1 - (places_BD[..., None] - tenths_D).abs()).clamp(min=0)
+    target_BD = (by_tenth(slots.old_logps_BK).exp()[..., None] * shares_BDD).sum(1)
+    logps_BD = by_tenth(slots.logps_BK)
+    found = {
+        "policy_loss": _kl(target_BD, logps_BD),
+        "bias_left": ((logps_BD.exp() - target_BD) * tenths_D / 10).sum(-1).abs(),
+    }
+    if slots.ref_logps_BK is not None:
+        reference_BD = by_tenth(slots.ref_logps_BK).exp()
+        optimum_BD = (target_BD + beta * reference_BD) / (1 + beta)
+        found["answer_kl"] = _kl(slots.ref_logps_BK.exp(), slots.logps_BK)
+        found["expected_kl"] = _kl(reference_BD, optimum_BD.log().clamp(min=-1e30))
+    return found
+
+
+def _kl(chances: Tensor, logps: Tensor) -> Tensor:
+    return (chances.xlogy(chances) - chances * logps).sum(-1)

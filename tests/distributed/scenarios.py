@@ -33,6 +33,7 @@ SCENARIOS = {
         "peft": True,
         "rows": cued_rows(6),
         "reward_mode": "critic",
+        "clip_epsilon": 0.0,
         "ols_scope": "round",
     },
     "projection": {

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
+import torch
 
 from martingale_trl.data.records import Record
 from martingale_trl.objectives.rewards import RewardSettings, compute_advantages
+from martingale_trl.training.slot_loss import FinalSlots, slot_losses
 
 TENTHS = np.arange(10) / 10
 SETTINGS = RewardSettings("critic", 0.02, 0.0, "posterior", 0.5, "none", 1.0)
@@ -69,17 +71,23 @@ class Policy:
         chances = self.chances * np.exp(self.tilts(seed))
         return Policy(chances / chances.sum(1, keepdims=True))
 
-    def after_round(self, seed):
-        """The minimum of the trainer's loss on this policy's rollouts: -t * log policy + k3, over beta.
+    def offline_round(self, seed):
+        """The minimum of the offline trainer's loss on this policy's rollouts, and the logs there."""
+        records, (contexts, _) = self.rollouts(seed, each=20)
+        shifts = np.zeros(len(CONTEXTS))
+        shifts[contexts] = compute_advantages(records, SETTINGS).shifts
+        start, logits = torch.tensor(self.chances).log(), torch.zeros(self.chances.shape).double()
+        optimizer = torch.optim.LBFGS([logits.requires_grad_()], max_iter=200, line_search_fn="strong_wolfe")
 
-        With r the ratio of a number's new chance to its old, 1 - t - 1/r = c*r there, for one c <= 0.
-        """
-        tilts = self.tilts(seed)
-        low, high = np.full((len(tilts), 1), -30.0), np.full((len(tilts), 1), 10.0)
-        for _ in range(60):
-            middle = (low + high) / 2
-            c = np.exp(middle)
-            chances = self.chances * 2 / (1 - tilts + np.sqrt((1 - tilts) ** 2 + 4 * c) + 1e-300)
-            is_over = chances.sum(1, keepdims=True) > 1
-            low, high = np.where(is_over, middle, low), np.where(is_over, high, middle)
-        return Policy(chances / chances.sum(1, keepdims=True))
+        def logs():
+            slots = FinalSlots(torch.tensor(TENTHS), logits.log_softmax(-1), start, start)
+            return slot_losses(slots, torch.tensor(shifts), beta=0.1)
+
+        def loss():
+            optimizer.zero_grad()
+            terms = logs()
+            (total := (terms["policy_loss"] + 0.1 * terms["answer_kl"]).sum()).backward()
+            return total.detach()
+
+        optimizer.step(loss)
+        return Policy(logits.detach().softmax(-1).numpy()), logs()

@@ -19,15 +19,22 @@ def test_the_kl_regularised_optimum_has_no_bias_and_a_further_round_leaves_it(ve
     assert first.optimum(seed=1).biases() == pytest.approx(first.biases(), abs=0.05)
 
 
-@pytest.mark.parametrize(("copying", "left"), [(0.4, 0.12), (0.9, 0.33)])
-def test_the_trainers_loss_removes_most_of_the_bias_and_never_reverses_it(copying, left):
-    policy, found = Policy.biased(copying, 0.1, verbatim=True), []
-    for seed in range(4):
-        policy = policy.after_round(seed)
+@pytest.mark.parametrize("verbatim", [False, True])
+@pytest.mark.parametrize("copying", [0.4, 0.9, 0.9999])
+def test_an_offline_round_removes_most_of_the_bias_however_sure_the_slots_are(copying, verbatim):
+    policy, found = Policy.biased(copying, 0.1, verbatim=verbatim), []
+    for seed in range(3):
+        policy, logs = policy.offline_round(seed)
         found.append(policy.biases())
-    assert np.all(np.array(found[0]) < [left, 0.05])
-    assert np.min(found) > -0.01
-    assert np.abs(found[2:]).max() < 0.01
+        assert logs["answer_kl"].tolist() == pytest.approx(logs["expected_kl"].tolist(), abs=0.01)
+    assert np.all(np.array(found[0]) < [0.12, 0.03])
+    assert np.min(found) > -0.001
+    assert np.max(found[1:]) < 0.02
+
+
+def test_an_offline_round_leaves_an_unbiased_policy_as_it_is():
+    start = Policy.biased(0, 0)
+    assert start.offline_round(0)[0].chances == pytest.approx(start.chances, abs=0.003)
 
 
 def test_a_copier_gains_nothing_by_copying_more_where_the_published_reward_pays_it():
@@ -46,12 +53,15 @@ def test_a_copier_gains_nothing_by_copying_more_where_the_published_reward_pays_
     assert advantages[copied].mean() < 0 < advantages[~copied].mean()
 
 
-@pytest.mark.parametrize(("copying", "verbatim"), [(0.2, False), (0.7, False), (0.4, True), (0.95, True)])
-def test_the_expected_kl_is_near_that_of_the_losss_minimum(copying, verbatim):
-    start = Policy.biased(copying, 0.1, verbatim=verbatim)
-    records, cells = start.rollouts(0)
-    found = np.mean(np.log(start.after_round(0).chances[cells] / start.chances[cells]) ** 2) / 2
-    assert 0.5 < found / compute_advantages(records, SETTINGS).metrics["critic/expected_kl"] < 2
+def test_the_negative_control_shuffles_the_shifts_with_the_advantages():
+    records = turns(20, lambda mu, p: p)
+    plain, control = (
+        compute_advantages(records, replace(SETTINGS, shuffle_rewards=s)) for s in (False, True)
+    )
+    assert control.shifts.tolist() != plain.shifts.tolist()
+    assert set(zip(control.values, control.shifts, strict=True)) == set(
+        zip(plain.values, plain.shifts, strict=True)
+    )
 
 
 @pytest.mark.parametrize("changes", [{}, {"scale_rewards": "std", "info_coef": 1.0, "reward_scale": 3.0}])

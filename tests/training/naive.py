@@ -46,13 +46,18 @@ def critic_biases_and_advantages(rows):
 
 def critic_loss(policy, start, tokenizer, rows, beta):
     """For final numbers of two digits."""
-    total, tenths = 0, torch.arange(10) / 10
+    total = 0
     for row, bias in zip(rows, critic_biases_and_advantages(rows)[0], strict=True):
         now, then = first_digit(policy, tokenizer, row), first_digit(start, tokenizer, row).detach()
         x = token_logps(start, tokenizer, row)[0].detach() - token_logps(policy, tokenizer, row)[0]
         x = torch.cat([x[:-2], x[-1:]])
-        kl = (now * (now / then).log()).sum() + (torch.exp(x) - 1 - x).sum()
-        total = total + 50 * (bias + now @ tenths - then @ tenths) ** 2 + beta * kl
+        kl = (then * (then / now).log()).sum() + (torch.exp(x) - 1 - x).sum()
+        target = torch.zeros(11)
+        for digit in range(10):
+            lower, part = divmod(min(max(digit - 10 * bias, 0), 9), 1)
+            target[int(lower)] += (1 - part) * then[digit]
+            target[int(lower) + 1] += part * then[digit]
+        total = total + torch.nn.functional.kl_div(now.log(), target[:10], reduction="sum") + beta * kl
     return total / len(rows)
 
 
