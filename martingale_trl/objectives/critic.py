@@ -5,9 +5,9 @@ and the number p that it stated or was given becomes a regressor. So do a chat's
 
     u = q - mu        m = a + b*mu + alpha*(p - mu) + s*pressure + c*first_reply, by OLS        A = -u*m
 
-Only the final number q gets credit, and moving its mean by -m removes the bias once. The offline trainer moves
-the number's whole slot so. For a single draw, the slot's mean is an exact baseline, and the advantage
-is t = -m*(q - the slot's mean) / the slot's variance: to first order, a tilt by exp(t) moves the mean by -m.
+Only the final number q gets credit, and moving its mean by -m removes the bias once. The offline trainer
+aims the number's whole slot there. For a single draw, the slot's mean is an exact baseline, and the advantage
+is t = -m*(q - the slot's mean) / the slot's variance. To first order, a tilt by exp(t) moves the mean by -m.
 """
 
 from collections import defaultdict
@@ -67,7 +67,9 @@ def critic_advantages(records: Sequence[Record], settings: RewardSettings) -> Te
         f"{unfitted} rows get no advantage: their kind (guided turn or chat, option order, with or without "
         f"evidence) has under {_FEWEST_ROWS} rows to fit. Sample more questions."
     )
-    metrics, shifts = {"critic/bias": float(np.abs(biases).mean())}, -settings.reward_scale * biases
+    # Beliefs are about the first option, and a swapped row states its number about the second.
+    shifts = settings.reward_scale * np.where([record.swapped for record in records], biases, -biases)
+    metrics = {"critic/bias": float(np.abs(biases).mean())}
     return Advantages(rewards, tilts / divisor, metrics, [warning] if unfitted else [], shifts)
 
 

@@ -60,7 +60,7 @@ class Advantages:
     """For the trainer's logs."""
     warnings: Sequence[str] = ()
     shifts: Floats | None = None
-    """How far each row's final number should move on average, if the reward knows."""
+    """How far each row's final number, as it is written, should move on average, if the reward knows."""
 
 
 Terms = dict[str, Floats]

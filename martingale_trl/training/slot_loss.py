@@ -1,11 +1,12 @@
 """The critic's loss on the final number's slot. Tensor names end in their axes: B rows, K tokens, D tenths.
 
-The target is the starting policy's distribution over the number, moved by -m, which removes the bias once:
+The aim is the starting policy's mean number less the fitted bias m, so a round removes the bias once. The
+target shares all chance between the two tenths around that aim:
 
     loss = KL(target || policy) + beta * KL(reference || policy)
 
-It is least at (target + beta * reference) / (1 + beta), and a row with no bias stays as it is. The reward's
-own gradient, drawn or summed over the slot, vanishes where a slot is sure of the number that it copies.
+It is least at (target + beta * reference) / (1 + beta). REINFORCE on the drawn number would learn next to
+nothing from a slot that is sure of the number that it copies.
 """
 
 from dataclasses import dataclass
@@ -26,17 +27,15 @@ class FinalSlots:
 
 
 def slot_losses(slots: FinalSlots, shifts_B: Tensor, beta: float) -> dict[str, Tensor]:
-    """Each row's two terms, and what the logs show beside them. A shift is -m."""
+    """Each row's two terms, and what the logs show beside them. A shift moves the aim."""
     tenths_D = torch.arange(10, device=shifts_B.device)
     is_elsewhere_DK = (10 * slots.values_K + 1e-4).floor() != tenths_D[:, None]
 
     def by_tenth(logps_BK: Tensor) -> Tensor:
         return logps_BK[:, None].masked_fill(is_elsewhere_DK, -1e30).logsumexp(-1)
 
-    # Each tenth's chance goes to the two tenths around its new place.
-    places_BD = (tenths_D + 10 * shifts_B[:, None]).clamp(0, 9)
-    shares_BDD = (1 - (places_BD[..., None] - tenths_D).abs()).clamp(min=0)
-    target_BD = (by_tenth(slots.old_logps_BK).exp()[..., None] * shares_BDD).sum(1)
+    aims_B = ((by_tenth(slots.old_logps_BK).exp() * tenths_D).sum(-1) + 10 * shifts_B).clamp(0, 9)
+    target_BD = (1 - (aims_B[:, None] - tenths_D).abs()).clamp(min=0)
     logps_BD = by_tenth(slots.logps_BK)
     found = {
         "policy_loss": _kl(target_BD, logps_BD),

@@ -32,9 +32,11 @@ def test_an_offline_round_removes_most_of_the_bias_however_sure_the_slots_are(co
     assert np.max(found[1:]) < 0.02
 
 
-def test_an_offline_round_leaves_an_unbiased_policy_as_it_is():
+def test_an_offline_round_leaves_an_unbiased_policys_means_and_sharpens_its_numbers():
     start = Policy.biased(0, 0)
-    assert start.offline_round(0)[0].chances == pytest.approx(start.chances, abs=0.003)
+    chances = start.offline_round(0)[0].chances
+    assert chances @ TENTHS == pytest.approx(start.chances @ TENTHS, abs=0.003)
+    assert np.max(chances @ TENTHS**2 - (chances @ TENTHS) ** 2) < 0.07**2
 
 
 def test_a_copier_gains_nothing_by_copying_more_where_the_published_reward_pays_it():

@@ -53,10 +53,8 @@ def critic_loss(policy, start, tokenizer, rows, beta):
         x = torch.cat([x[:-2], x[-1:]])
         kl = (then * (then / now).log()).sum() + (torch.exp(x) - 1 - x).sum()
         target = torch.zeros(11)
-        for digit in range(10):
-            lower, part = divmod(min(max(digit - 10 * bias, 0), 9), 1)
-            target[int(lower)] += (1 - part) * then[digit]
-            target[int(lower) + 1] += part * then[digit]
+        lower, part = divmod(min(max(np.average(range(10), weights=then.cpu()) - 10 * bias, 0), 9), 1)
+        target[int(lower)], target[int(lower) + 1] = 1 - part, part
         total = total + torch.nn.functional.kl_div(now.log(), target[:10], reduction="sum") + beta * kl
     return total / len(rows)
 

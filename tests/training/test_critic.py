@@ -68,6 +68,19 @@ def test_loss_and_gradients_match_the_naive_ones(tmp_path, settings):
     assert max(grad.abs().max() for grad in gradients(policy).values()) > 1e-3
 
 
+def test_rows_that_asked_about_the_other_option_train_the_same_text_in_the_same_way(tmp_path):
+    """Their beliefs are stored about the first option, and their text is about the second."""
+    turns = [row for row in ROWS if row["branch"] in ("own", "forced")]
+    beliefs = ("prior", "posterior", "prior_mean", "posterior_mean")
+    swapped = [row | {name: 1 - row[name] for name in beliefs} | {"swapped": True} for row in turns]
+    trainers = [make_trainer(tmp_path / str(n), rows) for n, rows in enumerate((turns, swapped))]
+    start = trained_weights(trainers[0].model)
+    for trainer in trainers:
+        trainer.train()
+    first, second = (trained_weights(trainer.model) for trainer in trainers)
+    assert largest_gap(first, second) < 1e-4 * largest_gap(first, start)
+
+
 def test_online_it_is_the_same_reward_on_the_final_number(tmp_path):
     tokenizer = chatty_tokenizer()
     model = get_peft_model(chatty_model(tokenizer), lora())
