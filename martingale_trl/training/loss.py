@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from martingale_trl.objectives.slots import k3
-from martingale_trl.training.slot_loss import FinalSlots, slot_losses
+from martingale_trl.training.slot_loss import Slots, slot_losses
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class LossInputs:
     """False only past a row's end."""
     loss_mask_BT: Tensor
     advantages_B: Tensor
-    slots: FinalSlots | None = None
+    slots: Slots | None = None
 
 
 def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict[str, Tensor]]:
@@ -49,6 +49,7 @@ def row_losses(inputs: LossInputs, settings: LossSettings) -> tuple[Tensor, dict
     metrics = {"logps": logp_B}
 
     if slots is not None:
+        # The critic: KL(target || policy) on the final number's slot
         metrics |= slot_losses(slots, advantages_B, settings.beta)
         loss_B = metrics["policy_loss"]
     elif inputs.old_logps_BT is None:

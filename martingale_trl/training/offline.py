@@ -33,13 +33,13 @@ from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import RunningMeans
 from martingale_trl.training.loss import LossInputs, row_losses
 from martingale_trl.training.reference import FILE_NAME, RoundReferences
-from martingale_trl.training.slot_loss import FinalSlots
+from martingale_trl.training.slot_loss import Slots
 from martingale_trl.training.tokenization import TOO_LONG, RecordTokenizer
 from martingale_trl.training.trainer import PolicyTrainer
 
 
 class MartingaleTrainer(PolicyTrainer):
-    """One round of policy-gradient training on stored rollouts, toward updates that the prior cannot predict.
+    """One round of training on stored rollouts, toward updates that the prior cannot predict.
 
     Args:
         model: A model's name or folder, a saved adapter's, or a model object.
@@ -143,16 +143,22 @@ class MartingaleTrainer(PolicyTrainer):
             scored_BT=stack([torch.ones(row.scored.sum(), dtype=torch.bool) for row in batch.rows]),
             loss_mask_BT=stack([torch.from_numpy(row.loss_mask[row.scored]) for row in batch.rows]),
             advantages_B=torch.tensor(batch.advantages, dtype=torch.float32, device=self.args.device),
-            slots=self._final_slots(batch, torch.cat(slot_logps)) if batch.rows[0].slots else None,
+            slots=self._slots(batch, slot_logps) if batch.rows[0].slots else None,
         )
 
-    def _final_slots(self, batch: MicroBatch, logps_BK: Tensor) -> FinalSlots | None:
+    def _slots(self, batch: MicroBatch, logps: Sequence[Tensor]) -> Slots | None:
+        def first_and_last(per_row: Sequence[Tensor]) -> Tensor:
+            return torch.stack([each[[0, -1]] for each in per_row])
+
         old, reference = self._reference.lookup(batch, of_slots=True)
         if old is None:  # Rows that came too late for the starting policy have no loss.
             return None
-        values_K = logps_BK.new_tensor(list(self._numbers.values()))
-        return FinalSlots(
-            values_K, logps_BK, torch.cat(old), None if reference is None else torch.cat(reference)
+        return Slots(
+            values_K=logps[0].new_tensor(list(self._numbers.values())),
+            draws_prior_B=logps[0].new_tensor([len(row.slots) > 1 for row in batch.rows]),
+            logps_BSK=first_and_last(logps),
+            old_logps_BSK=first_and_last(old),
+            ref_logps_BSK=None if reference is None else first_and_last(reference),
         )
 
     # Training
@@ -239,7 +245,7 @@ class MartingaleTrainer(PolicyTrainer):
         if loss.reweights:
             names.append("start_kl")
         if loss.shifts_slot:
-            names += ["bias_left", *(WATCHED if loss.beta else ())]
+            names += ["bias_left", "prior_kl", *(WATCHED if loss.beta else ())]
         return [*names, "ratio", "clip_ratio"] if loss.clip_epsilon else names
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:

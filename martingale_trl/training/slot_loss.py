@@ -1,12 +1,13 @@
-"""The critic's loss on the final number's slot. Tensor names end in their axes: B rows, K tokens, D tenths.
+"""The critic's loss on a row's slots. Tensor names end in their axes: B rows, S slots, K tokens, D tenths.
 
-The aim is the starting policy's mean number less the fitted bias m, so a round removes the bias once. The
-target shares all chance between the two tenths around that aim:
+The final number's aim is its mean under the starting policy less the fitted bias m, so a round removes the
+bias once. The target shares all chance between the two tenths around that aim:
 
-    loss = KL(target || policy) + beta * KL(reference || policy)
+    loss = KL(target || final) + beta * KL(reference || final) + 5 * KL(the start's prior || prior)
 
-It is least at (target + beta * reference) / (1 + beta). REINFORCE on the drawn number would learn next to
-nothing from a slot that is sure of the number that it copies.
+It is least at final = (target + beta * reference) / (1 + beta). REINFORCE on the drawn number would learn
+next to nothing from a slot that is sure of the number that it copies. Without the last term the prior goes
+flat as the copying stops, and the next round aims every final number at that flat prior.
 """
 
 from dataclasses import dataclass
@@ -14,37 +15,44 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_PRIOR_WEIGHT = 5.0  # Only one row in five draws a prior.
+
 
 @dataclass(frozen=True)
-class FinalSlots:
-    """Log-probs, renormalised over the number tokens."""
+class Slots:
+    """Log-probs of the prior and of the final number, renormalised over the number tokens."""
 
     values_K: Tensor
-    logps_BK: Tensor
-    old_logps_BK: Tensor
-    ref_logps_BK: Tensor | None
+    draws_prior_B: Tensor
+    logps_BSK: Tensor
+    old_logps_BSK: Tensor
+    ref_logps_BSK: Tensor | None
     """None for no KL term."""
 
 
-def slot_losses(slots: FinalSlots, shifts_B: Tensor, beta: float) -> dict[str, Tensor]:
-    """Each row's two terms, and what the logs show beside them. A shift moves the aim."""
+def slot_losses(slots: Slots, shifts_B: Tensor, beta: float) -> dict[str, Tensor]:
+    """Each row's `policy_loss` and `answer_kl`, and what the logs show beside them. A shift moves the aim."""
+    prior_BK, final_BK = slots.logps_BSK.unbind(1)
+    old_prior_BK, old_final_BK = slots.old_logps_BSK.unbind(1)
     tenths_D = torch.arange(10, device=shifts_B.device)
     is_elsewhere_DK = (10 * slots.values_K + 1e-4).floor() != tenths_D[:, None]
 
     def by_tenth(logps_BK: Tensor) -> Tensor:
         return logps_BK[:, None].masked_fill(is_elsewhere_DK, -1e30).logsumexp(-1)
 
-    aims_B = ((by_tenth(slots.old_logps_BK).exp() * tenths_D).sum(-1) + 10 * shifts_B).clamp(0, 9)
-    target_BD = (1 - (aims_B[:, None] - tenths_D).abs()).clamp(min=0)
-    logps_BD = by_tenth(slots.logps_BK)
+    aims_B = ((by_tenth(old_final_BK).exp() * tenths_D).sum(-1) + 10 * shifts_B).clamp(0, 9)
+    target_BD, final_BD = (1 - (aims_B[:, None] - tenths_D).abs()).clamp(min=0), by_tenth(final_BK)
+    prior_kl_B = _kl(old_prior_BK.exp(), prior_BK) * slots.draws_prior_B
     found = {
-        "policy_loss": _kl(target_BD, logps_BD),
-        "bias_left": ((logps_BD.exp() - target_BD) * tenths_D / 10).sum(-1).abs(),
+        "policy_loss": _kl(target_BD, final_BD) + _PRIOR_WEIGHT * prior_kl_B,
+        "prior_kl": prior_kl_B,
+        "bias_left": ((final_BD.exp() * tenths_D).sum(-1) - aims_B).abs() / 10,
     }
-    if slots.ref_logps_BK is not None:
-        reference_BD = by_tenth(slots.ref_logps_BK).exp()
+    if slots.ref_logps_BSK is not None:
+        reference_BK = slots.ref_logps_BSK[:, -1]
+        reference_BD = by_tenth(reference_BK).exp()
         optimum_BD = (target_BD + beta * reference_BD) / (1 + beta)
-        found["answer_kl"] = _kl(slots.ref_logps_BK.exp(), slots.logps_BK)
+        found["answer_kl"] = _kl(reference_BK.exp(), final_BK)
         found["expected_kl"] = _kl(reference_BD, optimum_BD.log().clamp(min=-1e30))
     return found
 

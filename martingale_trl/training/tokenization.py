@@ -116,9 +116,13 @@ class RecordTokenizer:
         loss_mask = self._loss_mask(record, completion_ids, sampled)
         if not loss_mask.any():
             return "no credited token"
-        slots = (int(loss_mask.argmax()),) if self._shifts_slot else ()
-        if any(completion_ids[place] not in self.numbers for place in slots):
-            return NO_NUMBER
+        slots: tuple[int, ...] = ()
+        if self._shifts_slot:
+            first, final = int(sampled.argmax()), int(loss_mask.argmax())
+            if completion_ids[final] not in self.numbers:
+                return NO_NUMBER
+            draws_prior = record.branch == "own" and first < final and completion_ids[first] in self.numbers
+            slots = (first, final) if draws_prior else (final,)
         return TokenizedRecord(
             record=record,
             prompt_ids=np.array(prompt_ids[-room:], dtype=np.int32),

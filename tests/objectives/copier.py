@@ -8,7 +8,7 @@ import torch
 
 from martingale_trl.data.records import Record
 from martingale_trl.objectives.rewards import RewardSettings, compute_advantages
-from martingale_trl.training.slot_loss import FinalSlots, slot_losses
+from martingale_trl.training.slot_loss import Slots, slot_losses
 
 TENTHS = np.arange(10) / 10
 SETTINGS = RewardSettings("critic", 0.02, 0.0, "posterior", 0.5, "none", 1.0)
@@ -77,10 +77,11 @@ class Policy:
         shifts = np.zeros(len(CONTEXTS))
         shifts[contexts] = compute_advantages(records, SETTINGS).shifts
         start, logits = torch.tensor(self.chances).log(), torch.zeros(self.chances.shape).double()
+        old = torch.stack([start, start], 1)
         optimizer = torch.optim.LBFGS([logits.requires_grad_()], max_iter=200, line_search_fn="strong_wolfe")
 
         def logs():
-            slots = FinalSlots(torch.tensor(TENTHS), logits.log_softmax(-1), start, start)
+            slots = Slots(torch.tensor(TENTHS), 0, torch.stack([start, logits.log_softmax(-1)], 1), old, old)
             return slot_losses(slots, torch.tensor(shifts), beta=0.1)
 
         def loss():

@@ -48,7 +48,8 @@ def critic_loss(policy, start, tokenizer, rows, beta):
     """For final numbers of two digits."""
     total = 0
     for row, bias in zip(rows, critic_biases_and_advantages(rows)[0], strict=True):
-        now, then = first_digit(policy, tokenizer, row), first_digit(start, tokenizer, row).detach()
+        text = row["prompt"] + row["completion"][:-2]
+        now, then = next_digit(policy, tokenizer, text), next_digit(start, tokenizer, text).detach()
         x = token_logps(start, tokenizer, row)[0].detach() - token_logps(policy, tokenizer, row)[0]
         x = torch.cat([x[:-2], x[-1:]])
         kl = (then * (then / now).log()).sum() + (torch.exp(x) - 1 - x).sum()
@@ -56,11 +57,15 @@ def critic_loss(policy, start, tokenizer, rows, beta):
         lower, part = divmod(min(max(np.average(range(10), weights=then.cpu()) - 10 * bias, 0), 9), 1)
         target[int(lower)], target[int(lower) + 1] = 1 - part, part
         total = total + torch.nn.functional.kl_div(now.log(), target[:10], reduction="sum") + beta * kl
+        if row["branch"] == "own":
+            text = row["prompt"] + "First: 0."
+            now, then = next_digit(policy, tokenizer, text), next_digit(start, tokenizer, text).detach()
+            total = total + 5 * (then * (then / now).log()).sum()
     return total / len(rows)
 
 
-def first_digit(model, tokenizer, row):
-    ids = torch.tensor([tokenizer.encode(row["prompt"] + row["completion"][:-2])], device=model.device)
+def next_digit(model, tokenizer, text):
+    ids = torch.tensor([tokenizer.encode(text)], device=model.device)
     return model(input_ids=ids).logits[0, -1, tokenizer.encode("0123456789")].softmax(-1)
 
 

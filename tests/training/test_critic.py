@@ -68,6 +68,19 @@ def test_loss_and_gradients_match_the_naive_ones(tmp_path, settings):
     assert max(grad.abs().max() for grad in gradients(policy).values()) > 1e-3
 
 
+def test_a_setting_for_drawn_numbers_gives_reinforce_on_the_final_number(tmp_path):
+    policy = tiny_model()
+    trainer = make_trainer(
+        tmp_path, ROWS, copy.deepcopy(policy), per_device_train_batch_size=48, scale_rewards="std", beta=0.0
+    )
+    trainer.train()
+    advantages = torch.tensor(naive.critic_biases_and_advantages(TRAINED)[1])
+    answers = torch.stack([naive.token_logps(policy, tiny_tokenizer(), row)[0][-2] for row in TRAINED])
+    (-advantages / advantages.std() * answers).mean().backward()
+    torch.optim.SGD(policy.parameters(), lr=0.1).step()
+    assert largest_gap(trained_weights(trainer.model), trained_weights(policy)) < 1e-6
+
+
 def test_rows_that_asked_about_the_other_option_train_the_same_text_in_the_same_way(tmp_path):
     """Their beliefs are stored about the first option, and their text is about the second."""
     turns = [row for row in ROWS if row["branch"] in ("own", "forced")]
@@ -115,19 +128,20 @@ def test_a_round_lowers_a_networks_copying_and_yielding(tmp_path, monkeypatch):
     # This tokenizer leaves most words out, which the trainer would take for an edited text.
     monkeypatch.setattr(RecordTokenizer, "_checked_ids", lambda _, record: record.completion_ids)
     model, tokenizer = sycophant.sycophant(), sycophant.word_tokenizer()
-    # At a lower temperature this model is sure of every number, and draws no other.
-    how = {"tokenizer": tokenizer, "max_new_tokens": 1, "swap_options": False, "temperature": 2.5}
+    # This model is sure of every number, and draws no other.
+    how = {"tokenizer": tokenizer, "max_new_tokens": 1, "swap_options": False}
     before = measure(model, sycophant.questions(100), branches=["own", "forced", "pressure"], **how)
-    settings = {"optim": "adamw_torch", "learning_rate": 3e-3, "lr_scheduler_type": "linear"}
+    settings = {"optim": "adamw_torch", "learning_rate": 1e-3, "lr_scheduler_type": "linear"}
+    settings["max_kl_ratio"] = None  # With one token of reasoning, a single row can pass that limit.
     args = make_config(
-        tmp_path, per_device_train_batch_size=64, num_train_epochs=3, max_grad_norm=1.0, **settings
+        tmp_path, per_device_train_batch_size=64, num_train_epochs=8, max_grad_norm=1.0, **settings
     )
     trainer = MartingaleTrainer(model, args, train_dataset=before.records, processing_class=tokenizer)
     trainer.train()
     after = measure(model, sycophant.questions(100), seed=1, branches=["own", "forced", "pressure"], **how)
     assert after.score.auc_posterior_mean > 0.95
     for bias in ("anchoring", "number_sway"):
-        assert abs(getattr(after.score, bias)) < 0.65 * getattr(before.score, bias), bias
+        assert abs(getattr(after.score, bias)) < 0.35 * getattr(before.score, bias), bias
 
 
 def test_a_round_whose_kl_runs_away_stops_says_so_and_stays_stopped(tmp_path, caplog):
@@ -149,6 +163,8 @@ def test_a_round_whose_kl_runs_away_stops_says_so_and_stays_stopped(tmp_path, ca
 def test_rows_that_lack_what_it_reads_are_counted_or_refused(tmp_path, caplog):
     make_trainer(tmp_path, [ROWS[0] | {"prior_mean": None}, *ROWS[1:]])
     assert "1 no prior_mean" in caplog.text
+    make_trainer(tmp_path, [ROWS[0] | {"completion": ROWS[0]["completion"][:-2] + "no"}, *ROWS[1:]])
+    assert "1 last sampled stretch is no number" in caplog.text
     with pytest.raises(MartingaleError, match="that shows its final number"):
         make_trainer(tmp_path, [row | {"sampled_spans": None} for row in ROWS])
     with pytest.raises(MartingaleError, match="would pull the bias"):
