@@ -109,7 +109,8 @@ def test_the_saved_weights_are_those_of_one_process(launched, one_process, run):
 @pytest.mark.parametrize("run", SCENARIOS)
 @pytest.mark.parametrize("metric", ["loss", "kl", "ratio", "num_tokens", "eval_loss", "eval_kl"])
 def test_the_logs_are_those_of_one_process(launched, one_process, run, metric):
-    metric = "start_kl" if (run, metric) == ("projection", "ratio") else metric
+    if metric == "ratio":  # Only PPO has one.
+        metric = {"projection": "start_kl", "cued": "bias_left"}.get(run, metric)
     ours, expected = (
         [entry[metric] for entry in log if metric in entry]
         for log in (reports(launched[1], run)[0]["log"], one_process(run).state.log_history)
