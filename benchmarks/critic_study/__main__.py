@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--run", choices=("critic", "martingale"))
     parser.add_argument("--size", choices=("360M", "1.7B"), default="1.7B", help="of SmolLM2")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, nargs="+", default=[0, 1, 2, 3, 4], help="measure after these")
+    parser.add_argument("--rounds", type=int, nargs="+", default=[0, 2, 3], help="measure after these")
     parser.add_argument("--parts", nargs="+", choices=FIGURES, default=list(FIGURES))
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--learning_rate", type=float, help="to try on the validation split")
