@@ -35,6 +35,7 @@ SCENARIOS = {
         "reward_mode": "critic",
         "clip_epsilon": 0.0,
         "ols_scope": "round",
+        "learning_rate": 0.01,
     },
     "projection": {
         "model": "adapter",
