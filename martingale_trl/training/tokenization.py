@@ -117,7 +117,7 @@ class RecordTokenizer:
         if not loss_mask.any():
             return "no credited token"
         slots: tuple[int, ...] = ()
-        if self._shifts_slot:
+        if self._shifts_slot and record.prior_mean is not None:
             first, final = int(sampled.argmax()), int(loss_mask.argmax())
             if completion_ids[final] not in self.numbers:
                 return NO_NUMBER
