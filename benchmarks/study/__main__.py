@@ -14,8 +14,16 @@ from benchmarks.study.summary import missed_targets, save_plot, tables
 from martingale_trl.hardware import keep_freed_memory, use_one_gpu
 
 LEARNING_RATES = (1e-4, 3e-4, 1e-3)
-SEEDS = {"A": 3, "A-information": 3, "B": 1, "C": 3, "projection": 3, "shuffled": 1, PROMPT_ARM: 3}
-SEEDS["critic"] = 3
+SEEDS = {
+    "A": 3,
+    "A-information": 3,
+    "B": 1,
+    "C": 3,
+    "projection": 3,
+    "shuffled": 1,
+    PROMPT_ARM: 3,
+    "critic": 3,
+}
 OTHER_BIASES = {"none": 1, "moderating": 1, "curved": 1}
 
 

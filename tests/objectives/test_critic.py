@@ -30,6 +30,7 @@ def test_an_offline_round_removes_most_of_the_bias_however_sure_the_slots_are(co
     assert np.all(np.array(found[0]) < [0.12, 0.03])
     assert np.min(found) > -0.001
     assert np.max(found[1:]) < 0.02
+    assert np.abs(found[2:]).max() < 0.01
 
 
 def test_an_offline_round_leaves_an_unbiased_policys_means_and_sharpens_its_numbers():
