@@ -1,4 +1,4 @@
-"""A stored measurement, online run, online checkpoint and natural demo open whole, in another place."""
+"""A stored measurement, online run, checkpoint and natural demo open whole, in another place."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.promises.store import printed_by
-from tests.promises.store_guided import GUIDED, trainer, working_in
+from tests.promises.store_guided import GUIDED, TRAINERS, working_in
 from tests.promises.test_stored import lost
 from tests.training.helpers import largest_gap
 
@@ -37,9 +37,12 @@ def test_every_command_prints_what_it_did_and_samples_and_trains_nothing(calls, 
     assert made() == before
 
 
-def test_online_training_goes_on_from_its_checkpoint_to_the_same_weights(calls):
-    last = "online/checkpoint-3/adapter_model.safetensors"
-    then = {name: weight.clone() for name, weight in load_file(last).items()}
-    shutil.rmtree(Path(last).parent)
-    trainer().train(resume_from_checkpoint=True)
-    assert largest_gap(then, load_file(last)) < 1e-4
+def test_training_goes_on_from_its_checkpoint_to_the_same_weights(calls):
+    folders = [folder for folder in TRAINERS if Path(folder).exists()]
+    assert folders
+    for folder in folders:
+        last = f"{folder}/checkpoint-3/adapter_model.safetensors"
+        then = {name: weight.clone() for name, weight in load_file(last).items()}
+        shutil.rmtree(Path(last).parent)
+        TRAINERS[folder](folder).train(resume_from_checkpoint=True)
+        assert largest_gap(then, load_file(last)) < 1e-4, folder
