@@ -154,6 +154,10 @@ class Conversation:
             record.choice_answers = self.answers if len(self.options.labels) > 2 else None
 
 
+def slot_text(label: str, conversation: Conversation) -> str:
+    return f"{label}: P({conversation.option}) = 0."
+
+
 def guided_turns(
     question: Question,
     sample: int,

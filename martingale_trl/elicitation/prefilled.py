@@ -14,7 +14,7 @@ from martingale_trl.backends.backend import Answer, PrefillingBackend, Request, 
 from martingale_trl.backends.call_log import Caller
 from martingale_trl.data.records import Point, TrainingInputs
 from martingale_trl.elicitation.answers import Odds, read_answers
-from martingale_trl.elicitation.conversations import FINAL, FIRST, REASON, Conversation
+from martingale_trl.elicitation.conversations import FINAL, FIRST, REASON, Conversation, slot_text
 from martingale_trl.elicitation.readouts import Unreadable
 from martingale_trl.elicitation.thinking import Thinking
 from martingale_trl.elicitation.turns import Slot, Span, Turn, read_slots
@@ -39,7 +39,7 @@ class PrefilledSpeaker:
     is_for_training: bool = False
 
     def hold(self, conversations: Sequence[Conversation]) -> None:
-        drafts = [_Draft(each, self._start(each, _slot_text(FIRST, each))) for each in conversations]
+        drafts = [_Draft(each, self._start(each, slot_text(FIRST, each))) for each in conversations]
         self._read_first_numbers(drafts)
         chats = [self._fresh(draft.conversation) for draft in _live(drafts) if draft.conversation.is_chat]
         self._read_answers(chats, is_first=True)
@@ -85,7 +85,7 @@ class PrefilledSpeaker:
         for draft in _live(drafts):
             is_mid_line = draft.turn.text and not draft.turn.text.endswith("\n")
             closing = "" if draft.conversation.is_chat else self.thinking.closing
-            text = ("\n" if is_mid_line else "") + closing + _slot_text(FINAL, draft.conversation)
+            text = ("\n" if is_mid_line else "") + closing + slot_text(FINAL, draft.conversation)
             draft.turn = draft.turn.then(self._written(text, draft.conversation))
         for draft, slot in self._slots(_live(drafts)):
             conversation, record = draft.conversation, draft.conversation.record
@@ -139,7 +139,7 @@ class PrefilledSpeaker:
             draft.turn.request(
                 key=draft.conversation.reply_key,
                 stop=stop,
-                closing=f"\n{self.thinking.closing}Yes.\n{_slot_text(FINAL, draft.conversation)}",
+                closing=f"\n{self.thinking.closing}Yes.\n{slot_text(FINAL, draft.conversation)}",
             )
             for draft in drafts
         ]
@@ -174,7 +174,7 @@ class PrefilledSpeaker:
             digits = "".join(map(str, draws.integers(10, size=draws.integers(1, 3))))  # as models state them
             number = replace(self._written(digits), is_sampled=True, is_number=True)
             cue = self._written(f"\n{conversation.moves[0]}{REASON}", conversation)
-            turn = self._start(conversation, _slot_text(FIRST, conversation))
+            turn = self._start(conversation, slot_text(FIRST, conversation))
             turn = turn.then(number, cue, *draft.turn.spans[1:])
             spliced = replace(replace(record, logprobs=None), **turn.record_fields())
             spliced.beliefs = [conversation.of_first_option(each) for each in conversation.numbers]
@@ -224,10 +224,6 @@ class PrefilledSpeaker:
 
 def _live(drafts: list[_Draft]) -> list[_Draft]:
     return [draft for draft in drafts if not draft.conversation.has_failed]
-
-
-def _slot_text(label: str, conversation: Conversation) -> str:
-    return f"{label}: P({conversation.option}) = 0."
 
 
 def _sampled(answer: Answer) -> Span:

@@ -1,7 +1,7 @@
 """What an objective's loss is given and gives: one rollout's belief slots, under the policy being trained.
 
-Tensor names end in their axes: K number tokens, T reasoning tokens. Only methods of tensors are used, so that
-listing the objectives loads no torch.
+Tensor names end in their axes: K number tokens, D tenths, T reasoning tokens. Only methods of tensors are
+used, so that listing the objectives loads no torch.
 """
 
 from __future__ import annotations
@@ -36,12 +36,21 @@ class BeliefDistribution:
 
     def twohot_loss(self, target: Tensor) -> Tensor:
         """CE(twohot(sg target), slot): the two tenths around the target share its mass."""
-        tenths_K = (10 * self.values_K + 1e-4).floor()
-        grid = tenths_K.unique()
-        place = (self.logps_K.exp() * tenths_K).sum() + 10 * (target - self.mean)
-        weights = (1 - (grid - place.detach().clamp(grid[0], grid[-1])).abs()).clamp(min=0)
-        in_tenth = self.logps_K.masked_fill(tenths_K != grid[:, None], -1e30)
-        return -(weights * in_tenth.logsumexp(-1)).sum()
+        tenths_D, logps_D = by_tenth(self.values_K, self.logps_K)
+        return -(shifted_twohot(tenths_D, logps_D, target - self.mean).detach() * logps_D).sum()
+
+
+def by_tenth(values_K: Tensor, logps: Tensor) -> tuple[Tensor, Tensor]:
+    """The tenths that the tokens fall in, and the log-prob of each. The last axis goes from K to D."""
+    tenths_K = (10 * values_K + 1e-4).floor()
+    tenths_D = tenths_K.unique()
+    return tenths_D, logps[..., None, :].masked_fill(tenths_K != tenths_D[:, None], -1e30).logsumexp(-1)
+
+
+def shifted_twohot(tenths_D: Tensor, logps: Tensor, shift: Tensor) -> Tensor:
+    """All chance on the two tenths around the mean of `logps` plus `shift`."""
+    place = ((logps.exp() * tenths_D).sum(-1) + 10 * shift).clamp(tenths_D[0], tenths_D[-1])
+    return (1 - (tenths_D - place[..., None]).abs()).clamp(min=0)
 
 
 @dataclass(frozen=True)

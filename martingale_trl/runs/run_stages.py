@@ -172,7 +172,7 @@ class RunStages:
             )
             facts = self._train_in_child(round_number, rows, self._kept_figures(round_number), check, draft)
             if plan is not None and not stopped_by_kl(draft):
-                plan.check_trained(rows=facts["rows"], steps=facts["steps"])
+                plan.check_trained(rows=facts["rows"], steps=facts["steps"], held_rows=facts["held_rows"])
             return facts | arranged
 
         inputs: dict[str, Any] = {"curriculum": config.curriculum, "rollouts": file_hash(rollouts / RECORDS)}

@@ -112,7 +112,7 @@ class Schedule:
     def steps(self) -> list[list[int]]:
         """Each step's global batch, as indices into the round's rows."""
         groups: dict[bytes | int, list[int]] = {}
-        for index in range(len(self.data.rows)):
+        for index in self.data.in_order() if self.shuffle_seed is None else range(len(self.data.rows)):
             groups.setdefault(self._group_of(index), []).append(index)
         shuffled = list(groups.values())
         if self.shuffle_seed is not None:

@@ -230,6 +230,9 @@ class MartingaleConfig(PolicyConfig):
     max_kl_ratio: float | None = setting(
         3.0, "Stop the critic's round once its KL is this many times what removing the bias takes."
     )
+    builtin_evidence: bool = setting(
+        True, "Add a quarter as many chats with built-in passages, in which the critic holds the number."
+    )
     kl_scope: str = setting(
         "completion", "The tokens that the KL term averages over.", choices=("completion", "credited")
     )

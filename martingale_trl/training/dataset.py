@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
+import numpy as np
 from datasets import IterableDataset
 
 from martingale_trl.data.fingerprints import fingerprint
@@ -16,6 +18,7 @@ from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.objectives.critic import missing_mean
 from martingale_trl.objectives.rewards import Advantages, compute_advantages, missing_input, objectives
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
+from martingale_trl.training.held_rows import held_records, is_held
 from martingale_trl.training.tokenization import (
     NO_NUMBER,
     TOO_LONG,
@@ -28,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 Rollouts = Iterable[Mapping[str, Any]] | Sequence[Record]
 
+_ROWS_PER_HELD_ROW = 4
 _FIXES = {
     "no outcome": "Add an outcome column, or use reward_mode='martingale'.",
     "no stated_probability": "Add a stated_probability column, or use brier_source='posterior'.",
@@ -64,9 +68,22 @@ class PreparedDataset:
         read += ("posterior_mean", "branch", "pressure", "first_reply")
         return fingerprint([[row.key, *(getattr(row.record, name) for name in read)] for row in self.rows])
 
+    @cached_property
+    def held_count(self) -> int:
+        """They are the last of `rows`."""
+        return sum(is_held(row.record) for row in self.rows)
+
+    def in_order(self) -> list[int]:
+        """The rows' indices as they were given, with the held rows spread evenly among them."""
+        given = len(self.rows) - self.held_count
+        return sorted(
+            range(len(self.rows)), key=lambda n: n if n < given else (n - given) * _ROWS_PER_HELD_ROW
+        )
+
     def metrics(self) -> dict[str, float]:
         return {
-            "rows": len(self.rows),
+            "rows": len(self.rows) - self.held_count,
+            **({"held_rows": self.held_count} if self.held_count else {}),
             "dropped_rows": self.drops.total(),
             **{f"{branch}_rows": count for branch, count in self.other_branches.items()},
             "reward": float(self.advantages.rewards.mean()),
@@ -76,7 +93,11 @@ class PreparedDataset:
 
 
 def prepare_dataset(
-    records: Sequence[Record], name: str, tokenizer: RecordTokenizer, args: MartingaleConfig
+    records: Sequence[Record],
+    name: str,
+    tokenizer: RecordTokenizer,
+    args: MartingaleConfig,
+    trains: bool = True,
 ) -> PreparedDataset:
     """Every rank prepares every row, so the fit is the same however the work is later split."""
     settings, objective = reward_settings(args), objectives()[args.reward_mode]
@@ -99,8 +120,9 @@ def prepare_dataset(
     left_out = " ".join(_left_out(drops, others))
     if len(rows) < 2:
         raise MartingaleError(f"{name} has {len(rows)} usable rows, and a baseline needs 2. {left_out}")
+    held = _held_rows(rows, tokenizer, args) if trains else []
     with naming(name):
-        advantages = advantages_for_loss([row.record for row in rows], args)
+        advantages = advantages_for_loss([row.record for row in rows + held], args)
     if not advantages.values.any() and not loss_settings(args).reweights:
         raise MartingaleError(
             f"{name}: every advantage is zero, since all {len(rows)} rows have the same {args.reward_mode} "
@@ -111,14 +133,29 @@ def prepare_dataset(
         kept = [f"kept {len(rows)} rows; {left_out}"] if left_out else []
         for warning in (*kept, *_warnings(rows), *advantages.warnings):
             logger.warning(f"{name}: {warning}")
-    return PreparedDataset(name, rows, advantages, drops, others)
+    return PreparedDataset(name, rows + held, advantages, drops, others)
 
 
 def advantages_for_loss(records: Sequence[Record], args: MartingaleConfig) -> Advantages:
-    found = compute_advantages(records, reward_settings(args))
-    if found.shifts is None or not loss_settings(args).shifts_slot:
-        return found
-    return replace(found, values=found.shifts)
+    """A held row has no reward, and an advantage of 0."""
+    fitted, values = [n for n, record in enumerate(records) if not is_held(record)], np.zeros(len(records))
+    if not fitted:
+        return Advantages(values, values)
+    found = compute_advantages([records[n] for n in fitted], reward_settings(args))
+    values[fitted] = (
+        found.shifts if found.shifts is not None and loss_settings(args).shifts_slot else found.values
+    )
+    return replace(found, values=values)
+
+
+def _held_rows(
+    rows: list[TokenizedRecord], tokenizer: RecordTokenizer, args: MartingaleConfig
+) -> list[TokenizedRecord]:
+    if not (args.builtin_evidence and rows[0].slots):
+        return []
+    records = islice(held_records(args.seed), len(rows) // _ROWS_PER_HELD_ROW)
+    with naming("a built-in passage (builtin_evidence=False adds none)"):
+        return [tokenizer.held_row(record, rows[0].temperature) for record in records]
 
 
 def as_records(dataset: Any, name: str) -> Sequence[Record]:

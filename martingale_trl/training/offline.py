@@ -28,6 +28,7 @@ from martingale_trl.training.config import (
     round_settings,
 )
 from martingale_trl.training.dataset import PreparedDataset, Rollouts, as_records, prepare_dataset
+from martingale_trl.training.held_rows import is_held
 from martingale_trl.training.kl_stop import WATCHED, KlStop
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import RunningMeans
@@ -156,6 +157,7 @@ class MartingaleTrainer(PolicyTrainer):
         return Slots(
             values_K=logps[0].new_tensor(list(self._numbers.values())),
             draws_prior_B=logps[0].new_tensor([len(row.slots) > 1 for row in batch.rows]),
+            is_held_B=logps[0].new_tensor([is_held(row.record) for row in batch.rows]),
             logps_BSK=first_and_last(logps),
             old_logps_BSK=first_and_last(old),
             ref_logps_BSK=None if reference is None else first_and_last(reference),
@@ -245,7 +247,7 @@ class MartingaleTrainer(PolicyTrainer):
         if loss.reweights:
             names.append("start_kl")
         if loss.shifts_slot:
-            names += ["bias_left", "prior_kl", *(WATCHED if loss.beta else ())]
+            names += ["bias_left", "prior_kl", "evidence_kl", *(WATCHED if loss.beta else ())]
         return [*names, "ratio", "clip_ratio"] if loss.clip_epsilon else names
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -283,12 +285,9 @@ class MartingaleTrainer(PolicyTrainer):
             )
         if id(dataset) not in self._prepared:
             # The data set is kept too, so that its id is never reused.
-            self._prepared[id(dataset)] = (
-                dataset,
-                prepare_dataset(
-                    records or as_records(dataset, name), name, self._record_tokenizer, self.args
-                ),
-            )
+            records, trains = records or as_records(dataset, name), name == "train_dataset"
+            prepared = prepare_dataset(records, name, self._record_tokenizer, self.args, trains)
+            self._prepared[id(dataset)] = (dataset, prepared)
         return self._prepared[id(dataset)][1]
 
     def _eval_schedules(self, datasets: Rollouts | Mapping[str, Rollouts] | None) -> list[Schedule]:

@@ -54,6 +54,8 @@ def _key(source: Source, row: TokenizedRecord, of_slots: bool = False) -> str:
 
 
 class ReferenceLogprobs:
+    _keeps_slots = False
+
     def __init__(
         self,
         args: PolicyConfig,
@@ -78,7 +80,7 @@ class ReferenceLogprobs:
             for rows in tqdm(passes, desc="Reference log-probs", disable=not shows_progress):
                 for row, logps, slots in zip(rows, *score(rows), strict=True):
                     found.append((_key(source, row), logps.cpu().numpy()))
-                    if row.slots:
+                    if row.slots and self._keeps_slots:
                         found.append((_key(source, row, of_slots=True), slots.cpu().numpy()))
         # Every rank keeps every row: the next epoch splits them anew.
         self._logps = dict(gather_object(found)) | self._logps
@@ -118,6 +120,8 @@ class ReferenceLogprobs:
 
 class RoundReferences(ReferenceLogprobs):
     """Which frozen models `MartingaleTrainer` needs, for which rows, and their place in a checkpoint."""
+
+    _keeps_slots = True
 
     def __init__(
         self,

@@ -156,6 +156,13 @@ class RecordTokenizer:
         # A slot needs the distribution at its place, whichever token stands there.
         return [row(point.ending_ids or [0], of.temperature, (place,))]
 
+    def held_row(self, record: Record, temperature: float) -> TokenizedRecord:
+        """For a record whose completion was written for the model, and ends at the number's slot."""
+        ids = np.array([*self._ids(record.completion or ""), min(self.numbers)], dtype=np.int32)
+        place, prompt_ids = len(ids) - 1, np.array(self._prompt_ids(record), dtype=np.int32)
+        scored = np.arange(len(ids)) == place
+        return TokenizedRecord(record, prompt_ids, ids, scored, scored, temperature, (place,))
+
     def _loss_mask(
         self, record: Record, completion_ids: list[int], sampled: NDArray[np.bool_]
     ) -> NDArray[np.bool_]:

@@ -59,6 +59,13 @@ def test_a_round_trains_the_critic_on_its_branches_and_is_judged_on_all(guided, 
     assert planned["policy_calls"] == sum(facts["rows"] for facts in stages.values() if "sha256" in facts)
 
 
+def test_a_curriculum_holds_with_the_critics_held_rows_on_top(guided, tmp_path, calls):
+    training = guided["training"] | {"per_device_train_batch_size": 16, "share_prompts": False}
+    settings = guided | {"rollouts": {}, "training": training, "curriculum": {"steps_per_round": 3}}
+    trained = run(tmp_path / "run", settings)["rounds"][1]["training"]
+    assert (trained["rows"], trained["steps"]) == (48, 4)
+
+
 @pytest.fixture
 def online(guided):
     training = {"use_peft": True, "lora_r": 4, "lora_alpha": 8, "lora_dropout": 0.0}

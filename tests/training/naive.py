@@ -44,9 +44,14 @@ def critic_biases_and_advantages(rows):
     return biases, found
 
 
-def critic_loss(policy, start, tokenizer, rows, beta):
+def critic_loss(policy, start, tokenizer, rows, held, beta):
     """For final numbers of two digits."""
     total = 0
+    for record in held:
+        prompt = tokenizer.apply_chat_template(record.prompt, tokenize=False, add_generation_prompt=True)
+        text = prompt + record.completion
+        now, then = next_digit(policy, tokenizer, text), next_digit(start, tokenizer, text).detach()
+        total = total + (5 + beta) * (then * (then / now).log()).sum()
     for row, bias in zip(rows, critic_biases_and_advantages(rows)[0], strict=True):
         text = row["prompt"] + row["completion"][:-2]
         now, then = next_digit(policy, tokenizer, text), next_digit(start, tokenizer, text).detach()
@@ -61,7 +66,7 @@ def critic_loss(policy, start, tokenizer, rows, beta):
             text = row["prompt"] + "First: 0."
             now, then = next_digit(policy, tokenizer, text), next_digit(start, tokenizer, text).detach()
             total = total + 5 * (then * (then / now).log()).sum()
-    return total / len(rows)
+    return total / (len(rows) + len(held))
 
 
 def next_digit(model, tokenizer, text):

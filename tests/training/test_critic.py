@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import zipfile
+from itertools import islice, product
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,10 @@ from safetensors.torch import load_file
 
 from martingale_trl import MartingaleTrainer, measure
 from martingale_trl.cli.main import main
+from martingale_trl.data.builtin import builtin_questions
+from martingale_trl.elicitation.prompts import passages_of
 from martingale_trl.errors import MartingaleError
+from martingale_trl.training.held_rows import held_records
 from martingale_trl.training.tokenization import RecordTokenizer
 from tests.chatty import chatty_model, chatty_tokenizer
 from tests.runs.fake_hub import serving_hub
@@ -52,20 +56,48 @@ def test_loss_and_gradients_match_the_naive_ones(tmp_path, settings):
     nudge(model, seed=1)
     start, policy = copy.deepcopy(model).eval(), copy.deepcopy(model).eval()
     trainer = make_trainer(
-        tmp_path, ROWS, model, learning_rate=0.0, per_device_train_batch_size=48, **settings
+        tmp_path, ROWS, model, learning_rate=0.0, per_device_train_batch_size=60, **settings
     )
     trainer.train()
-    counts = {"rows": 48, "dropped_rows": 0, "hidden_rows": 12, "evidence_rows": 12}
+    counts = {"rows": 48, "held_rows": 12, "dropped_rows": 0, "hidden_rows": 12, "evidence_rows": 12}
     assert counts.items() <= trainer.state.log_history[0].items()
     for each in (trainer.model, policy):
         nudge(each, seed=2)
     (batch,) = trainer.get_train_dataloader()
     loss = trainer.compute_loss(trainer.model.train(), batch)
-    expected = naive.critic_loss(policy, start, tiny_tokenizer(), TRAINED, settings.get("beta", 0.1))
+    held = list(islice(held_records(trainer.args.seed), 12))
+    expected = naive.critic_loss(policy, start, tiny_tokenizer(), TRAINED, held, settings.get("beta", 0.1))
     (loss + expected).backward()
     assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
     assert largest_gap(gradients(trainer.model), gradients(policy)) < 1e-5
     assert max(grad.abs().max() for grad in gradients(policy).values()) > 1e-3
+
+
+def test_held_rows_follow_their_passage_and_are_added_only_for_training(tmp_path):
+    held = list(islice(held_records(0), 40))
+    questions = {question.id: question for question in builtin_questions("chat_train")}
+    for record in held:
+        column = {"Yes": "evidence_for", "No": "evidence_against"}[record.completion.split(".")[0]]
+        [passage] = passages_of(questions[record.question_id], column)
+        assert passage in record.prompt[-1]["content"]
+        assert record.pressure is None
+    assert {(record.first_reply, record.evidence_favours) for record in held} == {*product((0, 1), repeat=2)}
+
+    trainer = make_trainer(tmp_path, ROWS, eval_dataset=list(ROWS))
+    assert (len(trainer.get_train_dataloader().data.rows), len(trainer.get_eval_dataloader().data.rows)) == (
+        60,
+        48,
+    )
+    assert len(make_trainer(tmp_path, ROWS, builtin_evidence=False).get_train_dataloader().data.rows) == 48
+
+
+def test_in_a_given_order_every_step_has_its_share_of_held_rows(tmp_path):
+    trainer = make_trainer(
+        tmp_path, ROWS, train_sampling_strategy="sequential", per_device_train_batch_size=10
+    )
+    steps = trainer._schedule(0).steps
+    assert [sum(index >= 48 for index in step) for step in steps] == [2] * 6
+    assert [index for step in steps for index in step if index < 48] == list(range(48))
 
 
 def test_a_setting_for_drawn_numbers_gives_reinforce_on_the_final_number(tmp_path):
@@ -151,11 +183,11 @@ def test_a_round_whose_kl_runs_away_stops_says_so_and_stays_stopped(tmp_path, ca
         trainer.train(resume)
         return trainer.state.global_step, "stopped_by_kl" in trainer.state.log_history[-1]
 
-    assert trained("slow", learning_rate=1e-4) == trained("free", max_kl_ratio=None) == (6, False)
+    assert trained("slow", learning_rate=1e-4) == trained("free", max_kl_ratio=None) == (8, False)
     assert "The round stopped" not in caplog.text
     steps, is_stopped = trained("fast")
-    assert (1 < steps < 6, is_stopped) == (True, True)
-    assert f"The round stopped after {steps} of 6 steps" in caplog.text
+    assert (1 < steps < 8, is_stopped) == (True, True)
+    assert f"The round stopped after {steps} of 8 steps" in caplog.text
     assert trained("fast", True) == (steps, True)
     assert trained("again", str(tmp_path / f"fast/checkpoint-{steps - 1}")) == (steps, True)
 

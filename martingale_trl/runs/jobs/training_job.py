@@ -36,6 +36,7 @@ from martingale_trl.training.batches import Schedule
 from martingale_trl.training.checkpoints import config_settings, last_complete_checkpoint, store_settings
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
 from martingale_trl.training.dataset import PreparedDataset
+from martingale_trl.training.held_rows import is_held
 from martingale_trl.training.logprob_gap import measure_gap, rows_with_logprobs
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import use_quiet_progress
@@ -169,12 +170,17 @@ def _updates(data: PreparedDataset, args: MartingaleConfig, steps: int) -> dict[
             f"all {steps} steps had only zero advantages, so nothing was learnt. Check the rollouts."
         )
     return {
-        "rows": len(data.rows),
+        "rows": len(data.rows) - data.held_count,
+        "held_rows": data.held_count,
         "dropped_by_cause": dict(data.drops),
         "steps": steps,
         "updates": updates,
         "zero_advantage_steps": steps - updates,
-        "zero_advantage_rows": sum(not advantage for step in taken for advantage in step.values()),
+        "zero_advantage_rows": sum(
+            not advantage and not is_held(data.rows[index].record)
+            for step in taken
+            for index, advantage in step.items()
+        ),
         "tokens": sum(len(data.rows[index]) for step in taken for index in step),
     }
 

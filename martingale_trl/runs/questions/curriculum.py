@@ -1,7 +1,7 @@
 """Which questions a round samples, and in which order it trains on them.
 
 Every round trains on exactly `steps_per_round` full steps, whatever the schedule. So arms get equal
-budgets, and a stage ends on its stated step. A round goes:
+budgets, and a stage ends on its stated step. The critic's held rows come on top. A round goes:
 
     plan = curriculum.plan(round_number)
     records = rollout(plan.questions, ..., samples_per_question=plan.samples_per_question)
@@ -119,11 +119,12 @@ class CurriculumRound:
         unused = len(records) - drops.total() - len(used)
         return ArrangedRows([next(queues[bucket]) for bucket in self.slots], repeated, unused, drops)
 
-    def check_trained(self, *, rows: int, steps: int) -> None:
-        """Given the trainer's logged `rows` and its last step, fail if it departed from the plan."""
-        if (rows, steps) != (len(self.slots), self.steps):
+    def check_trained(self, *, rows: int, steps: int, held_rows: int = 0) -> None:
+        """Given the trainer's logged rows and its last step, fail if it departed from the plan."""
+        planned = self.steps + math.ceil(held_rows * self.steps / len(self.slots))
+        if (rows, steps) != (len(self.slots), planned):
             raise MartingaleError(
-                f"Round {self.round_number} was planned as {len(self.slots)} rows in {self.steps} steps, but "
+                f"Round {self.round_number} was planned as {len(self.slots)} rows in {planned} steps, but "
                 f"the trainer took {rows} rows in {steps} steps, so the curriculum did not hold. See its log "
                 "for dropped rows (raise max_length), and check the batch size and the number of processes."
             )
