@@ -103,7 +103,8 @@ def test_the_saved_weights_are_those_of_one_process(launched, one_process, run):
     _, output = launched
     expected = trained_weights(one_process(run.partition(":")[0]).model)
     assert largest_gap(saved_weights(output / run), expected) < 1e-5
-    assert len(reports(output, run)[0]["held"]) == (4 if "resume" in run else 6)
+    steps = 8 if run == "cued" else 6  # The critic adds rows of its own.
+    assert len(reports(output, run)[0]["held"]) == (4 if "resume" in run else steps)
 
 
 @pytest.mark.parametrize("run", SCENARIOS)
