@@ -1,6 +1,6 @@
-"""A program that follows the docs of release 0.2.0 keeps working.
+"""A program that follows the docs of a release keeps working.
 
-The archive is `git archive -o 0.2.0.zip COMMIT README.md 'docs/*.md' examples recipes accelerate_configs`.
+An archive is `git archive -o VERSION.zip COMMIT README.md 'docs/*.md' examples recipes accelerate_configs`.
 """
 
 import ast
@@ -10,6 +10,7 @@ import pkgutil
 import re
 import runpy
 import shlex
+import shutil
 import zipfile
 from dataclasses import fields, is_dataclass
 from importlib import import_module
@@ -31,26 +32,37 @@ from martingale_trl.measuring import sample_records
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.sweep import SweepSettings, read_sweep
 from martingale_trl.training.recipe import parse_recipe
+from tests.chatty import save_chatty_model
 from tests.training.forecaster import save_forecaster
 from tests.training.guided_model import save_numerate_model
 
-ARCHIVE = zipfile.ZipFile(Path(__file__).with_name("stored") / "documented/0.2.0.zip")
-PAGES = {name: ARCHIVE.read(name).decode() for name in ARCHIVE.namelist() if name.endswith(".md")}
-SETTINGS = dict(re.findall(r"^### ([^\n]*)\n(.*?)(?=^##|\Z)", PAGES["docs/settings.md"], re.M | re.S))
+ARCHIVES = {path.stem: path for path in sorted(Path(__file__).parent.glob("stored/documented/*.zip"))}
 
-# Settings that were removed on purpose, by their heading on the settings page. The changelog names each.
+# Settings that were removed on purpose, by release and by heading in its settings. The changelog names each.
 BROKEN = {}
 
 
-@pytest.fixture(autouse=True)
-def in_the_release(tmp_path, monkeypatch):
-    ARCHIVE.extractall(tmp_path)
+@pytest.fixture(autouse=True, params=ARCHIVES)
+def release(request, tmp_path, monkeypatch):
+    """Works in the unpacked archive."""
+    with zipfile.ZipFile(ARCHIVES[request.param]) as archive:
+        archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+def text_of(*pages):
+    """Of all pages, if none is named."""
+    paths = map(Path, pages) if pages else [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+    return "".join(path.read_text(encoding="utf-8") for path in paths).replace("\\\n", " ")
+
+
+def settings_by_title():
+    return dict(re.findall(r"^### ([^\n]*)\n(.*?)(?=^##|\Z)", text_of("docs/settings.md"), re.M | re.S))
 
 
 def blocks(language, *pages):
-    text = "".join(PAGES[page] for page in pages or PAGES).replace("\\\n", " ")
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(*pages), re.M | re.S)
 
 
 def command_lines(block):
@@ -63,7 +75,7 @@ def test_every_command_line_parses():
     lines = [words for block in blocks("bash") for words, _ in command_lines(block)]
     for words in lines:
         assert build_parser(words[:1]).parse_args(list(map(with_underscores, words))).command == words[0]
-    assert len(lines) == 35
+    assert len(lines) >= 30
 
 
 def load_yaml(path):
@@ -89,7 +101,7 @@ def test_every_yaml_file_and_recipe_loads():
             yaml.safe_dump(keys if "output_dir" in keys else offline_run | keys)
         )
     paths = [*Path().glob("shown-*.yaml"), *Path("recipes").rglob("*.yaml")]
-    assert len([load_yaml(path) for path in paths]) == 31
+    assert len([load_yaml(path) for path in paths]) >= 25
 
 
 def test_every_import_resolves():
@@ -100,7 +112,7 @@ def test_every_import_resolves():
         node for text in programs for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)
     ]
     names = {f"{node.module}:{each.name}" for node in imports for each in node.names}
-    names |= set(re.findall(r"[`(](martingale_trl\.[\w.]+)", "".join(PAGES.values())))
+    names |= set(re.findall(r"[`(](martingale_trl\.[\w.]+)", text_of()))
     ours = sorted(name for name in names if name.startswith("martingale_trl"))
     assert len([pkgutil.resolve_name(name) for name in ours]) > 20
 
@@ -151,13 +163,16 @@ def refused_settings(title, text):
     if title == "Recipes":
         recipe = load_yaml(Path("recipes/smollm2-135m/lora.yaml"))
         return [name for name in names if not (hasattr(recipe.data, name) or hasattr(recipe.model, name))]
-    if title == "OnlineMartingaleConfig":
+    if title == "OnlineMartingaleConfig" and ", except " in text:  # It then took the other's settings.
         fixed = re.findall(r"`(\w+)`", text.partition(", except ")[2])
         names += [
             name
-            for name in re.findall(r"^\| `(\w+)", SETTINGS["MartingaleConfig"], re.M)
+            for name in re.findall(r"^\| `(\w+)", settings_by_title()["MartingaleConfig"], re.M)
             if name not in fixed
         ]
+    if title == "Both trainers":
+        configs = (martingale_trl.MartingaleConfig, martingale_trl.OnlineMartingaleConfig)
+        return [name for name in names if not all(has_key(config, name) for config in configs)]
     if title.endswith("Config"):
         return [name for name in names if not has_key(getattr(martingale_trl, title), name)]
     if title in martingale_trl.__all__:
@@ -165,11 +180,13 @@ def refused_settings(title, text):
     return refused_arguments(import_module(f"martingale_trl.backends.{title}_backend").BACKEND, text)
 
 
-def test_every_setting_is_still_taken_or_is_in_the_changelog():
-    refused = {title: names for title, text in SETTINGS.items() if (names := refused_settings(title, text))}
-    assert (len(SETTINGS), refused) == (34, BROKEN)
+def test_every_setting_is_still_taken_or_is_in_the_changelog(release):
+    settings = settings_by_title()
+    refused = {title: names for title, text in settings.items() if (names := refused_settings(title, text))}
+    assert len(settings) >= 30
+    assert refused == BROKEN.get(release, {})
     changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
-    assert [name for names in BROKEN.values() for name in names if f"`{name}`" not in changelog] == []
+    assert [name for names in refused.values() for name in names if f"`{name}`" not in changelog] == []
 
 
 @pytest.mark.parametrize(
@@ -186,26 +203,28 @@ def test_a_missing_setting_is_noticed(title, name):
 
 
 @pytest.fixture
-def follow(tmp_path, monkeypatch, capsys, undrawn):
+def follow(release, tmp_path, monkeypatch, capsys, undrawn):
     """Runs a page's code in order, with a tiny model for the one that it names, and gives its variables."""
-    model = save_numerate_model(tmp_path / "tiny")
+    model = (save_numerate_model if release == "0.2.0" else save_chatty_model)(tmp_path / "tiny")
     monkeypatch.setattr("martingale_trl.elicitation.thinking.REASONING_TOKENS", 2)
+    monkeypatch.setattr("martingale_trl.measuring.DEFAULT_QUESTIONS", 12)
+    # The default objective needs a model that knows something. The first is the changelog's upgrade step.
+    pair = 'objectives={"consistency": 1, "brier_loss": 10}'
     smaller = {
-        r"HuggingFaceTB/SmolLM2-\d+M-Instruct": model,
-        # The default objective needs a model that knows something. This is the changelog's upgrade step.
-        "max_steps=64": 'max_steps=2, objectives={"consistency": 1, "brier_loss": 10}',
-        r"(max_new_tokens |max_completion_length=)16": r"\g<1>2",
+        r"HuggingFaceTB/SmolLM2-(\d+M|1.7B)-Instruct": model,
+        "max_steps=64": f"max_steps=2, {pair if release == '0.2.0' else 'teacher_min_auc=0'}",
+        r"(max_new_tokens[ =]|max_completion_length=)16": r"\g<1>2",
         r"\*\*readout\)": "max_questions=12, **readout)",
     }
 
     def run(*pages):
-        text, variables = "".join(PAGES[page] for page in pages).replace("\\\n", " "), {}
+        text, variables = text_of(*pages), {}
         for pattern, replacement in smaller.items():
             text = re.sub(pattern, replacement, text)
         for language, block in re.findall(r"```(bash|python)\n(.*?)```", text, re.S):
             if language == "python":
                 exec(block, variables)
-            elif "HuggingFaceTB" not in block and "Qwen" not in block and "install.sh" not in block:
+            elif not re.search("HuggingFaceTB|Qwen|install.sh|MODEL", block):
                 for words, file in command_lines(block):
                     capsys.readouterr()
                     main(words)
@@ -228,7 +247,8 @@ def test_the_readme_measures_trains_and_compares(follow, capsys):
 @pytest.mark.slow
 def test_the_guide_turns_a_csv_into_an_adapter_a_report_and_a_table(follow):
     [table] = blocks("csv", "docs/measuring.md")
-    more = (f"Q{n}?,{('yes', 'no')[n % 2]},{('places', 'weather')[n % 3 == 0]}\n" for n in range(33))
+    ending = "," * (table.partition("\n")[0].count(",") - 2) + "\n"
+    more = (f"Q{n}?,{('yes', 'no')[n % 2]},{('places', 'weather')[n % 3 == 0]}{ending}" for n in range(33))
     Path("questions.csv").write_text(table + "".join(more))
     Path("texts.txt").write_text("".join(f"Day {n} was wet and cold.\n" for n in range(10)))
     variables = follow("docs/measuring.md", "docs/training.md", "docs/checking.md")
@@ -238,7 +258,9 @@ def test_the_guide_turns_a_csv_into_an_adapter_a_report_and_a_table(follow):
 
 
 @pytest.mark.slow
-def test_rollouts_are_trained_on_offline_and_grpo_takes_the_reward_and_the_callback(tmp_path, monkeypatch):
+def test_rollouts_are_trained_on_offline_and_grpo_takes_the_reward_and_the_callback(
+    release, tmp_path, monkeypatch
+):
     def run_example(name, *arguments):
         monkeypatch.setattr("sys.argv", [name, *arguments])
         runpy.run_path(f"examples/{name}", run_name="__main__")
@@ -249,8 +271,9 @@ def test_rollouts_are_trained_on_offline_and_grpo_takes_the_reward_and_the_callb
     Path("questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
     Path("questions.csv").write_text("question\n" + "\n".join(row["question"] for row in rows[:12]))
 
-    [(words, _)] = command_lines(blocks("bash", "docs/trainer.md")[0])
-    model = save_numerate_model(tmp_path / "tiny")
+    (words, _), *_ = command_lines(blocks("bash", "docs/trainer.md")[0])
+    model = (save_numerate_model if release == "0.2.0" else save_chatty_model)(tmp_path / "tiny")
+    shutil.copy("questions.csv", "train.csv")
     main(
         [
             *(model if word == "MODEL" else word for word in words),
@@ -263,9 +286,9 @@ def test_rollouts_are_trained_on_offline_and_grpo_takes_the_reward_and_the_callb
     run_example("train.py", model, "rollouts.jsonl", "offline")
     assert is_trained("offline")
 
-    # The callback is now guided by default. This is the changelog's upgrade step.
-    grpo = Path("examples/grpo.py")
-    grpo.write_text(grpo.read_text().replace("template=TEMPLATE", 'template=TEMPLATE, readout="self_report"'))
+    if release == "0.2.0":  # The callback is now guided by default. This is the changelog's upgrade step.
+        grpo, upgraded = Path("examples/grpo.py"), 'template=TEMPLATE, readout="self_report"'
+        grpo.write_text(grpo.read_text().replace("template=TEMPLATE", upgraded))
     flags = "--use_cpu --bf16 false --max_steps 3 --num_generations 2 --per_device_train_batch_size 24"
     run_example(
         "grpo.py", save_forecaster(tmp_path / "forecaster"), "questions.jsonl", "grpo", *flags.split()
