@@ -27,6 +27,7 @@ from martingale_trl.experiments.plant.config import DistillConfig
 from martingale_trl.experiments.simulate.config import HumanConfig, InstructorConfig, StudyConfig
 from martingale_trl.runs.run_config import RunConfig
 from martingale_trl.runs.sweep import SweepSettings
+from martingale_trl.training.config import PolicyConfig
 from martingale_trl.training.recipe import DataArguments, ModelArguments
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
@@ -46,8 +47,9 @@ directory. An unknown key, a repeated key or a wrong type is an error. A sweep's
 """
 _TRAINERS = """## Trainers
 
-Both configs also take the settings of TRL's `SFTConfig`. In a recipe, every setting is a YAML key and a flag,
-as are those of TRL's `ScriptArguments` and `ModelConfig`. Flags win over the `--config` file.
+Each config also takes the settings of [both trainers](#both-trainers), and those of TRL's `SFTConfig`. In a
+recipe, every setting is a YAML key and a flag, as are those of TRL's `ScriptArguments` and `ModelConfig`.
+Flags win over the `--config` file.
 """
 [_COMMANDS] = (each for each in build_parser(COMMANDS)._actions if isinstance(each, _SubParsersAction))
 _FILES = {"run": RunConfig, "sweep": SweepSettings, "distill": DistillConfig, "simulate": StudyConfig}
@@ -91,15 +93,14 @@ def _files() -> Iterator[str]:
 
 
 def _trainers() -> Iterator[str]:
-    fixed = ", ".join(f"`{each.name}`" for each in fields(OnlineMartingaleConfig) if not each.init)
-    inherited = f"It also takes the settings of `MartingaleConfig`, except {fixed}.\n"
-    for title, schemas, notes in (
-        ("OnlineMartingaleConfig", [OnlineMartingaleConfig], [inherited]),
-        ("MartingaleConfig", [MartingaleConfig], []),
-        ("Recipes", [DataArguments, ModelArguments], []),
+    for title, schemas in (
+        ("OnlineMartingaleConfig", [OnlineMartingaleConfig]),
+        ("MartingaleConfig", [MartingaleConfig]),
+        ("Both trainers", [PolicyConfig]),
+        ("Recipes", [DataArguments, ModelArguments]),
     ):
         own = [_key(s, f) for s in schemas for f in fields(s) if f.init and f.name in s.__annotations__]
-        yield from (f"### {title}\n", *_table(title, own, {}), *notes)
+        yield from (f"### {title}\n", *_table(title, own, {}))
 
 
 def _flag(action: Action) -> Setting:

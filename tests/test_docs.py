@@ -2,11 +2,14 @@
 
 import re
 import shlex
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import yaml
+from trl import SFTConfig
 
+from martingale_trl import MartingaleConfig, OnlineMartingaleConfig
 from martingale_trl.cli.main import build_parser, with_underscores
 from martingale_trl.data.config_file import build_config
 from martingale_trl.runs.run_config import RunConfig
@@ -50,6 +53,13 @@ def test_the_pages_that_source_files_name_exist():
 
 def test_the_settings_page_is_that_of_the_declarations():
     assert PAGE.read_text(encoding="utf-8") == settings_page(), "run `python -m scripts.build_settings`"
+
+
+@pytest.mark.parametrize("config", [MartingaleConfig, OnlineMartingaleConfig])
+def test_the_settings_page_has_every_setting_that_a_trainer_adds_to_trls(config):
+    ours = {each.name for each in fields(config) if each.init} - {each.name for each in fields(SFTConfig)}
+    trainers = settings_page().partition("\n## Trainers")[2]
+    assert ours - set(re.findall(r"^\| `(\w+)`", trainers, re.MULTILINE)) == set()
 
 
 def test_each_yaml_of_the_page_on_runs_is_accepted_beside_the_first(tmp_path, monkeypatch):
