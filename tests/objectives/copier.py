@@ -81,7 +81,9 @@ class Policy:
         optimizer = torch.optim.LBFGS([logits.requires_grad_()], max_iter=200, line_search_fn="strong_wolfe")
 
         def logs():
-            slots = Slots(torch.tensor(TENTHS), 0, torch.stack([start, logits.log_softmax(-1)], 1), old, old)
+            slots = Slots(
+                torch.tensor(TENTHS), 0, 0, torch.stack([start, logits.log_softmax(-1)], 1), old, old
+            )
             return slot_losses(slots, torch.tensor(shifts), beta=0.1)
 
         def loss():
