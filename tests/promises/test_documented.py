@@ -40,6 +40,8 @@ ARCHIVES = {path.stem: path for path in sorted(Path(__file__).parent.glob("store
 
 # Settings that were removed on purpose, by release and by heading in its settings. The changelog names each.
 BROKEN = {}
+# What each archive holds, so that a pattern which misses some of it is noticed.
+COUNTS = {"0.2.0": {"commands": 35, "yaml files": 31, "settings": 34}}
 
 
 @pytest.fixture(autouse=True, params=ARCHIVES)
@@ -71,11 +73,11 @@ def command_lines(block):
     return [(shlex.split(line, comments=True), file) for line, file in found]
 
 
-def test_every_command_line_parses():
+def test_every_command_line_parses(release):
     lines = [words for block in blocks("bash") for words, _ in command_lines(block)]
     for words in lines:
         assert build_parser(words[:1]).parse_args(list(map(with_underscores, words))).command == words[0]
-    assert len(lines) >= 30
+    assert len(lines) == COUNTS[release]["commands"]
 
 
 def load_yaml(path):
@@ -90,7 +92,7 @@ def load_yaml(path):
     return read_config(path, DistillConfig if "generator" in keys else RunConfig)
 
 
-def test_every_yaml_file_and_recipe_loads():
+def test_every_yaml_file_and_recipe_loads(release):
     whole_run, *_ = shown = [
         yaml.safe_load(block) for block in blocks("yaml", "docs/runs.md", "docs/studies.md")
     ]
@@ -101,7 +103,7 @@ def test_every_yaml_file_and_recipe_loads():
             yaml.safe_dump(keys if "output_dir" in keys else offline_run | keys)
         )
     paths = [*Path().glob("shown-*.yaml"), *Path("recipes").rglob("*.yaml")]
-    assert len([load_yaml(path) for path in paths]) >= 25
+    assert len([load_yaml(path) for path in paths]) == COUNTS[release]["yaml files"]
 
 
 def test_every_import_resolves():
@@ -183,7 +185,7 @@ def refused_settings(title, text):
 def test_every_setting_is_still_taken_or_is_in_the_changelog(release):
     settings = settings_by_title()
     refused = {title: names for title, text in settings.items() if (names := refused_settings(title, text))}
-    assert len(settings) >= 30
+    assert len(settings) == COUNTS[release]["settings"]
     assert refused == BROKEN.get(release, {})
     changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
     assert [name for names in refused.values() for name in names if f"`{name}`" not in changelog] == []
