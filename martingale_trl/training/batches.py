@@ -166,9 +166,8 @@ class Schedule:
     def _advantages_of(self, step: list[int]) -> Iterable[float]:
         if not self.refit_each_step:
             return self.data.advantages.values[step].tolist()
-        records = [self.data.rows[index].record for index in step]
         try:
-            return advantages_for_loss(records, self.args).values.tolist()
+            return advantages_for_loss([self.data.rows[index] for index in step], self.args).values.tolist()
         except MartingaleError:  # No line fits these priors. `check_batch_fits` counts such steps.
             return [0.0] * len(step)
 

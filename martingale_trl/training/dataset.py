@@ -18,7 +18,7 @@ from martingale_trl.errors import MartingaleError, naming
 from martingale_trl.objectives.critic import missing_mean
 from martingale_trl.objectives.rewards import Advantages, compute_advantages, missing_input, objectives
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
-from martingale_trl.training.held_rows import held_records, is_held
+from martingale_trl.training.held_rows import held_records
 from martingale_trl.training.tokenization import (
     NO_NUMBER,
     TOO_LONG,
@@ -71,7 +71,7 @@ class PreparedDataset:
     @cached_property
     def held_count(self) -> int:
         """They are the last of `rows`."""
-        return sum(is_held(row.record) for row in self.rows)
+        return sum(row.is_held for row in self.rows)
 
     def in_order(self) -> list[int]:
         """The rows' indices as they were given, with the held rows spread evenly among them."""
@@ -122,7 +122,7 @@ def prepare_dataset(
         raise MartingaleError(f"{name} has {len(rows)} usable rows, and a baseline needs 2. {left_out}")
     held = _held_rows(rows, tokenizer, args) if trains else []
     with naming(name):
-        advantages = advantages_for_loss([row.record for row in rows + held], args)
+        advantages = advantages_for_loss(rows + held, args)
     if not advantages.values.any() and not loss_settings(args).reweights:
         raise MartingaleError(
             f"{name}: every advantage is zero, since all {len(rows)} rows have the same {args.reward_mode} "
@@ -136,12 +136,12 @@ def prepare_dataset(
     return PreparedDataset(name, rows + held, advantages, drops, others)
 
 
-def advantages_for_loss(records: Sequence[Record], args: MartingaleConfig) -> Advantages:
+def advantages_for_loss(rows: Sequence[TokenizedRecord], args: MartingaleConfig) -> Advantages:
     """A held row has no reward, and an advantage of 0."""
-    fitted, values = [n for n, record in enumerate(records) if not is_held(record)], np.zeros(len(records))
+    fitted, values = [n for n, row in enumerate(rows) if not row.is_held], np.zeros(len(rows))
     if not fitted:
         return Advantages(values, values)
-    found = compute_advantages([records[n] for n in fitted], reward_settings(args))
+    found = compute_advantages([rows[n].record for n in fitted], reward_settings(args))
     values[fitted] = (
         found.shifts if found.shifts is not None and loss_settings(args).shifts_slot else found.values
     )

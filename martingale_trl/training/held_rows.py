@@ -17,11 +17,6 @@ from martingale_trl.elicitation.prompts import PromptSettings, passages_of
 from martingale_trl.elicitation.wordings import FOR_TRAINING
 
 
-def is_held(record: Record) -> bool:
-    """Of a row that is trained on. The user's own `evidence` rows are not among those."""
-    return record.branch == "evidence"
-
-
 def held_records(seed: int) -> Iterator[Record]:
     """Without end. Each reply follows its passage, and stops where the number's first digit would come."""
     draws, prompt, sampling = np.random.default_rng(seed), PromptSettings(), SamplingSettings(seed=seed)

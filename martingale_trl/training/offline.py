@@ -28,7 +28,6 @@ from martingale_trl.training.config import (
     round_settings,
 )
 from martingale_trl.training.dataset import PreparedDataset, Rollouts, as_records, prepare_dataset
-from martingale_trl.training.held_rows import is_held
 from martingale_trl.training.kl_stop import WATCHED, KlStop
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import RunningMeans
@@ -110,7 +109,7 @@ class MartingaleTrainer(PolicyTrainer):
         """All that follows from the reward's mode."""
         self._built_with = round_settings(self.args)
         self._reference, self._record_tokenizer = self._new_reference(), self._new_tokenizer()
-        self._prepared: dict[int, tuple[Rollouts, PreparedDataset]] = {}
+        self._prepared: dict[tuple[int, bool], tuple[Rollouts, PreparedDataset]] = {}
 
     # The loss
 
@@ -157,7 +156,7 @@ class MartingaleTrainer(PolicyTrainer):
         return Slots(
             values_K=logps[0].new_tensor(list(self._numbers.values())),
             draws_prior_B=logps[0].new_tensor([len(row.slots) > 1 for row in batch.rows]),
-            is_held_B=logps[0].new_tensor([is_held(row.record) for row in batch.rows]),
+            is_held_B=logps[0].new_tensor([row.is_held for row in batch.rows]),
             logps_BSK=first_and_last(logps),
             old_logps_BSK=first_and_last(old),
             ref_logps_BSK=None if reference is None else first_and_last(reference),
@@ -283,12 +282,12 @@ class MartingaleTrainer(PolicyTrainer):
                 f"{', '.join(changed)} changed after the trainer had prepared its rows and its reference. "
                 "Change the config first, and build a new trainer."
             )
-        if id(dataset) not in self._prepared:
-            # The data set is kept too, so that its id is never reused.
-            records, trains = records or as_records(dataset, name), name == "train_dataset"
+        trains = name == "train_dataset"
+        if (key := (id(dataset), trains)) not in self._prepared:
+            records = records or as_records(dataset, name)
             prepared = prepare_dataset(records, name, self._record_tokenizer, self.args, trains)
-            self._prepared[id(dataset)] = (dataset, prepared)
-        return self._prepared[id(dataset)][1]
+            self._prepared[key] = (dataset, prepared)  # The data set is kept, so that its id is never reused.
+        return self._prepared[key][1]
 
     def _eval_schedules(self, datasets: Rollouts | Mapping[str, Rollouts] | None) -> list[Schedule]:
         if isinstance(datasets, Mapping):

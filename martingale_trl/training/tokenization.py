@@ -37,6 +37,8 @@ class TokenizedRecord:
     temperature: float
     slots: tuple[int, ...] = ()
     """Places in the completion at which the loss needs the whole distribution over numbers."""
+    is_held: bool = False
+    """The trainer added it, to hold its number where the round's start had it. It has no reward."""
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.completion_ids)
@@ -161,7 +163,7 @@ class RecordTokenizer:
         ids = np.array([*self._ids(record.completion or ""), min(self.numbers)], dtype=np.int32)
         place, prompt_ids = len(ids) - 1, np.array(self._prompt_ids(record), dtype=np.int32)
         scored = np.arange(len(ids)) == place
-        return TokenizedRecord(record, prompt_ids, ids, scored, scored, temperature, (place,))
+        return TokenizedRecord(record, prompt_ids, ids, scored, scored, temperature, (place,), is_held=True)
 
     def _loss_mask(
         self, record: Record, completion_ids: list[int], sampled: NDArray[np.bool_]

@@ -83,7 +83,8 @@ def test_held_rows_follow_their_passage_and_are_added_only_for_training(tmp_path
         assert record.pressure is None
     assert {(record.first_reply, record.evidence_favours) for record in held} == {*product((0, 1), repeat=2)}
 
-    trainer = make_trainer(tmp_path, ROWS, eval_dataset=list(ROWS))
+    trainer = make_trainer(tmp_path, ROWS)
+    trainer.eval_dataset = trainer.train_dataset
     assert (len(trainer.get_train_dataloader().data.rows), len(trainer.get_eval_dataloader().data.rows)) == (
         60,
         48,

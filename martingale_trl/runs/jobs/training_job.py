@@ -36,7 +36,6 @@ from martingale_trl.training.batches import Schedule
 from martingale_trl.training.checkpoints import config_settings, last_complete_checkpoint, store_settings
 from martingale_trl.training.config import MartingaleConfig, loss_settings, reward_settings
 from martingale_trl.training.dataset import PreparedDataset
-from martingale_trl.training.held_rows import is_held
 from martingale_trl.training.logprob_gap import measure_gap, rows_with_logprobs
 from martingale_trl.training.logprobs import TokenScorer
 from martingale_trl.training.logs import use_quiet_progress
@@ -177,7 +176,7 @@ def _updates(data: PreparedDataset, args: MartingaleConfig, steps: int) -> dict[
         "updates": updates,
         "zero_advantage_steps": steps - updates,
         "zero_advantage_rows": sum(
-            not advantage and not is_held(data.rows[index].record)
+            not advantage and not data.rows[index].is_held
             for step in taken
             for index, advantage in step.items()
         ),
