@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -60,14 +61,18 @@ def require_evidence(questions: Sequence[Question]) -> None:
 
 
 def ask(
-    rollout: LiveRollout, questions: Sequence[Question], settings: MeasureSettings, min_auc: float
+    rollout: LiveRollout,
+    questions: Sequence[Question],
+    settings: MeasureSettings,
+    min_auc: float,
+    shows_progress: bool,
 ) -> tuple[Targets, str]:
     """The targets, and a line on what the teacher knows. A few questions come first, to stop early."""
 
     def read(policy: Backend, share: Sequence[Question]) -> list[tuple[str, str, Target | str]]:
         plans = [clean_chats(question, settings.prompt) for question in share]
         speaker = Guided(settings.reading).speaker(policy, settings.sampling, Caller(shows_progress=False))
-        hold_all(plans, policy, lambda some: speaker.reply(some, with_number=False), shows_progress=False)
+        hold_all(plans, policy, partial(speaker.reply, with_number=False), shows_progress, "teacher")
         chats = [chat for plan in plans for chat in plan]
         asked_again = [_for_a_number(chat) for chat in chats]
         if turns := [[turn] for turn in asked_again if turn]:

@@ -186,6 +186,13 @@ def test_a_teacher_that_knows_nothing_stops_the_training_before_its_first_step(t
     assert trainer.state.global_step == 0
 
 
+@pytest.mark.parametrize("is_quiet", [False, True])
+def test_the_wait_for_the_teacher_has_a_progress_bar(tmp_path, capsys, is_quiet):
+    settings = {"builtin_evidence": False, "disable_tqdm": is_quiet, "max_steps": 1}
+    teacher_trainer(tmp_path, ["Rain?"], sycophant(), word_tokenizer(), **settings).train()
+    assert ("teacher: 100%" in capsys.readouterr().err) != is_quiet
+
+
 def test_a_model_that_starts_no_reply_with_an_option_is_taught_by_its_numbers_and_learns_to(tmp_path):
     tokenizer = chatty_tokenizer()
     model = chatty_model(tokenizer, dict.fromkeys(["yes", "Yes", "no", "No"], 0) | {"2": 7})

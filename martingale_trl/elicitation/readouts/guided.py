@@ -137,6 +137,7 @@ def hold_all(
     policy: Backend,
     hold: Callable[[list[Conversation]], None],
     shows_progress: bool,
+    name: str = "guided",
 ) -> None:
     """Call `hold` on as many questions' conversations at once as suits the backend."""
     if not can_prefill(policy):
@@ -146,7 +147,7 @@ def hold_all(
         hold(conversations)
         progress.update(len(conversations))
 
-    progress = tqdm(desc="guided", total=sum(map(len, plans)), unit="row", disable=not shows_progress)
+    progress = tqdm(desc=name, total=sum(map(len, plans)), unit="row", disable=not shows_progress)
     with policy.keeping_prefixes(), progress:
         if (threads := getattr(policy, "parallel_calls", 1)) == 1:
             for chunk in _chunks(plans, policy.prefix_room):
