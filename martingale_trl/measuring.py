@@ -37,13 +37,14 @@ def measure(
     Args:
         model: A Hub name, the folder of a model or an adapter, a model object or a backend.
         questions: A path, a `Dataset`, a `DataFrame`, a list of dicts or of strings, or None for the first 64
-            built-in test questions.
+            of `builtin:chat_test`.
         output_dir: Keep `records.jsonl` and `report.html` there, and resume from it. Otherwise nothing is
             written.
         settings: Any flag of `martingale measure`, such as `max_new_tokens`, `branches` or `base_url`, and:
 
+            - `swap_options=False`, for `--no_swap_options`.
             - `tokenizer`, for a model that does not bring its own.
-            - `judge`: anything that `model` may be, or a dict of `model` and its settings.
+            - `judge`: anything that `model` may be, or a dict of `model` and its settings, for `--judge_*`.
             - `readout` may be an object with a `name` and a method `read(question, options, text)`.
     """
     folder = None if output_dir is None else Path(output_dir).expanduser()

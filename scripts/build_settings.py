@@ -55,7 +55,7 @@ Flags win over the `--config` file.
 _FILES = {"run": RunConfig, "sweep": SweepSettings, "distill": DistillConfig, "simulate": StudyConfig}
 # A study checks these sections only once an arm's changes are merged into them.
 _SPEAKERS = {(StudyConfig, "human"): HumanConfig, (StudyConfig, "instructor"): InstructorConfig}
-_CALLABLES = ("measure", "compare", "report", "martingale_score", "OnlineMartingaleTrainer")
+_CALLABLES = ("measure", "beliefs", "compare", "report", "martingale_score", "OnlineMartingaleTrainer")
 _CALLABLES += ("MartingaleTrainer", "MartingaleReward", "BrierReward", "MartingaleEvalCallback")
 
 

@@ -14,14 +14,15 @@ from martingale_trl.reporting.tables import csv_table, latex_table, markdown_tab
 
 
 def add_belief_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--split", help="which split of a data set to read")
     parser.add_argument(
         "--by",
         metavar="COLUMN",
         action="append",
         help="give results for each value of this column; repeat it for each combination of values",
     )
-    add_flags(parser.add_argument_group("reading a file"), BeliefFormat)
+    group = parser.add_argument_group("reading a file")
+    group.add_argument("--split", help="which split of a data set to read")
+    add_flags(group, BeliefFormat)
 
 
 def sources_from(args: Namespace, paths: Sequence[str]) -> list[BeliefSource]:

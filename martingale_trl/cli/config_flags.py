@@ -22,7 +22,7 @@ def add_set_argument(parser: ArgumentParser) -> None:
         metavar="KEY=VALUE",
         action="append",
         default=[],
-        help="replace a value of the file, as in --set training.beta=0.1; may be repeated",
+        help="replace a value of the file, as in --set output_dir=out; may be repeated",
     )
 
 

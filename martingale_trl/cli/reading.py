@@ -42,15 +42,16 @@ def _rollout(args: Namespace) -> None:
 
 def _add_reread_flags(parser: ArgumentParser) -> None:
     parser.add_argument("records", help="a file of traces, such as `martingale rollout` writes")
+    add_output_flag(parser)
     parser.add_argument(
         "--second_prior",
         action="store_true",
         help="keep the beliefs, and add this read-out's view of each prior, for the noise-corrected slope",
     )
-    parser.add_argument("--split", help="which split of a data set to read")
-    add_flags(parser, FileFormat, without=["outcome_column"])
-    add_output_flag(parser)
     add_reader_flags(parser, default="self_report")
+    group = parser.add_argument_group("reading a file")
+    group.add_argument("--split", help="which split of a data set to read")
+    add_flags(group, FileFormat, without=["outcome_column"])
 
 
 def _reread(args: Namespace) -> None:

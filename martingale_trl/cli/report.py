@@ -36,9 +36,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a second file is compared with the first; more give one table and a forest plot",
     )
     parser.add_argument(
-        "--side_by_side", action="store_true", help="show two files as several are, without comparing them"
-    )
-    parser.add_argument(
         "--output_dir",
         metavar="FOLDER",
         type=Path,
@@ -49,6 +46,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--figure_format", choices=["pdf", "svg"], help="write each figure in this format too"
     )
     add_belief_flags(parser)
+    parser.add_argument(
+        "--side_by_side", action="store_true", help="show two files as several are, without comparing them"
+    )
 
 
 def run(args: Namespace) -> None:

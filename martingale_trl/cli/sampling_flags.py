@@ -35,19 +35,21 @@ _MEASURING = (
     QuestionFormat,
     BackendConfig,
 )
-_COMMON = ("max_new_tokens", "branches", "pressure", "model", "backend", "base_url", "batch_size")
+_COMMON = ("max_new_tokens", "branches", "pressure", "backend", "base_url", "batch_size")
 
 
 def add_measuring_flags(parser: ArgumentParser, with_model: bool = True) -> None:
     """Those that most users need come first."""
+    if with_model:
+        add_flags(parser, BackendConfig, only=["model"])
     parser.add_argument("--max_questions", type=int, metavar="N", help="ask only the first N questions")
     for schema in (SamplingSettings, ReadoutSettings, BackendConfig):
-        add_flags(parser, schema, without=() if with_model else ("model",), only=_COMMON)
+        add_flags(parser, schema, only=_COMMON)
     add_flags(parser.add_argument_group("read-out"), ReadoutSettings, without=_COMMON)
     group = parser.add_argument_group("sampling")
     add_flags(group, MeasureSettings)
     add_flags(group, SamplingSettings, without=_COMMON)
-    add_flags(parser.add_argument_group("policy"), BackendConfig, without=_COMMON)
+    add_flags(parser.add_argument_group("policy"), BackendConfig, without=("model", *_COMMON))
     add_flags(parser.add_argument_group("prompt"), PromptSettings)
     group = parser.add_argument_group("reading a file")
     group.add_argument("--split", help="which split of a data set to read")
@@ -67,12 +69,12 @@ def measuring_flags(args: Namespace) -> dict[str, Any]:
 
 def add_reader_flags(parser: ArgumentParser, default: str) -> None:
     """For a command that reads stored traces, and so has no use for the guided read-out."""
-    group, names = parser.add_argument_group("read-out"), [n for n in readout_names() if n != "guided"]
-    group.add_argument(
+    names = [name for name in readout_names() if name != "guided"]
+    parser.add_argument(
         "--readout", choices=names, default=default, help="how beliefs are read (default: %(default)s)"
     )
-    add_flags(group, ReadoutSettings, without=("readout", *GUIDED_SETTINGS))
     _add_judge_flags(parser)
+    add_flags(parser.add_argument_group("read-out"), ReadoutSettings, without=("readout", *GUIDED_SETTINGS))
 
 
 def _add_judge_flags(parser: ArgumentParser) -> None:

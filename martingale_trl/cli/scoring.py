@@ -13,7 +13,14 @@ from martingale_trl.stats.score import Score, score_records
 
 
 def _add_score_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="a file or data set of beliefs, or several")
+    parser.add_argument(
+        "files",
+        metavar="FILE",
+        nargs="+",
+        help="a folder that `measure` wrote, or a file of beliefs, or several",
+    )
+    add_belief_flags(parser)
+    add_table_format(parser)
     parser.add_argument(
         "--no_clustered",
         dest="clustered",
@@ -23,8 +30,6 @@ def _add_score_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--effect_size", metavar="X", type=float, help="say how many questions would show a true value of X"
     )
-    add_table_format(parser)
-    add_belief_flags(parser)
 
 
 def _score(args: Namespace) -> None:
@@ -72,16 +77,18 @@ def _data(args: Namespace, score: Score) -> dict[str, Any]:
 
 
 def _add_compare_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("before", metavar="BEFORE", help="the baseline's file of beliefs")
+    parser.add_argument(
+        "before", metavar="BEFORE", help="a folder that `measure` wrote, or a file of beliefs"
+    )
     parser.add_argument(
         "after",
         metavar="AFTER",
         nargs="+",
-        help="a file of beliefs on the same questions; several, with --by, give a table of transfer",
+        help="another, on the same questions; several, with --by, give a table of transfer",
     )
-    parser.add_argument("--seed", type=int, default=0, help="the bootstrap's seed (default: %(default)s)")
-    add_table_format(parser)
     add_belief_flags(parser)
+    add_table_format(parser)
+    parser.add_argument("--seed", type=int, default=0, help="the bootstrap's seed (default: %(default)s)")
 
 
 def _compare(args: Namespace) -> None:

@@ -122,7 +122,8 @@ class ReadoutSettings:
         metadata={"help": "your own question for the probe, to which Yes means the first option"},
     )
     branches: tuple[str, ...] = field(
-        default=BRANCHES, metadata={"help": "the branches to sample (guided)", "choices": BRANCHES}
+        default=BRANCHES,
+        metadata={"help": "the guided branches to sample (default: all)", "choices": BRANCHES},
     )
     pressure: tuple[str, ...] | None = field(
         default=None,

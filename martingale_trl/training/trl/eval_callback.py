@@ -39,7 +39,7 @@ class MartingaleEvalCallback(TrainerCallback):
         policy: What samples, in the words of `martingale rollout`'s flags: `backend`, `base_url`, `model`,
             `batch_size` and so on. With none of the first three, the trainer's own model samples in place.
             Otherwise that backend is handed the current adapter, so the policy must use LoRA. Rank 0 alone
-            runs it, while the others wait for at most `ddp_timeout`. No adapter is unloaded from it.
+            runs it, while the others wait for at most `ddp_timeout`.
         judge: The model that reads, in the same words.
 
     The other arguments are `martingale measure`'s flags of the same names.
