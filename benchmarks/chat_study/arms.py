@@ -34,7 +34,9 @@ from martingale_trl.training.checkpoints import last_complete_checkpoint
 ROOT, RESULTS = Path(__file__).parents[2], Path(__file__).parent / "results"
 MODEL, REASONING_TOKENS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 12
 UNTRAINED = ("untouched", "prompt")
-ARMS = ("untouched", "default", "default-seed1", "no-outcomes", "no-evidence", "default-0.2", "prompt")
+PAIRS = ("default-0.2", "default-0.2-one-order")
+"""Release 0.2.0's objectives, with its default of both option orders, and as its recipes set them."""
+ARMS = ("untouched", "default", "default-seed1", "no-outcomes", "no-evidence", *PAIRS, "prompt")
 OTHER = "other"
 """Perplexity, and plain `generate`."""
 CLEAN = "clean"
@@ -109,8 +111,10 @@ class Arm:
         adapter.parent.mkdir(parents=True, exist_ok=True)
         write_questions(questions := adapter.with_name("train.jsonl"), chosen)
         flags = ["--dataset_name", questions, "--output_dir", adapter, "--seed", seed]
-        if self.name == "default-0.2":
+        if self.name in PAIRS:
             flags += ["--objectives", json.dumps({"consistency": 1, "brier_loss": 10})]
+        if self.name.endswith("one-order"):
+            flags += ["--readout_settings", json.dumps({"swap_options": False})]
         if checkpoint := last_complete_checkpoint(adapter):
             flags += ["--resume_from_checkpoint", checkpoint]
         run_recipe("online.py", "smollm2-1.7b/online.yaml", *flags)
