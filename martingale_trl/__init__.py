@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from martingale_trl.training.trl.eval_callback import MartingaleEvalCallback
     from martingale_trl.training.trl.reward_funcs import BrierReward, MartingaleReward
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "METRIC_PATH",
     "BrierReward",
