@@ -23,7 +23,7 @@ def test_a_csv_becomes_an_adapter_a_report_and_a_latex_table(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     more = (f"Q{n}?,{('yes', 'no')[n % 2]},{('places', 'weather')[n % 3 == 0]},,\n" for n in range(33))
     Path("questions.csv").write_text(table + "".join(more))
-    Path("texts.txt").write_text("".join(f"Day {n} was wet and cold.\n" for n in range(10)))
+    Path("texts.txt").write_text("\n\n".join(f"Day {n} was wet and cold." for n in range(10)))
     variables = {}
     for language, block in snippets:
         if language == "python":

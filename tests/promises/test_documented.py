@@ -247,12 +247,13 @@ def test_the_readme_measures_trains_and_compares(follow, capsys):
 
 
 @pytest.mark.slow
-def test_the_guide_turns_a_csv_into_an_adapter_a_report_and_a_table(follow):
+def test_the_guide_turns_a_csv_into_an_adapter_a_report_and_a_table(follow, release):
     [table] = blocks("csv", "docs/measuring.md")
     ending = "," * (table.partition("\n")[0].count(",") - 2) + "\n"
     more = (f"Q{n}?,{('yes', 'no')[n % 2]},{('places', 'weather')[n % 3 == 0]}{ending}" for n in range(33))
     Path("questions.csv").write_text(table + "".join(more))
-    Path("texts.txt").write_text("".join(f"Day {n} was wet and cold.\n" for n in range(10)))
+    between = "\n" if release == "0.2.0" else "\n\n"
+    Path("texts.txt").write_text(between.join(f"Day {n} was wet and cold." for n in range(10)))
     variables = follow("docs/measuring.md", "docs/training.md", "docs/checking.md")
     assert (is_trained("adapter"), variables["comparison"].n_questions) == (True, 11)
     assert re.search(r"\\toprule.*Anchoring.*\\bottomrule", Path("changes.tex").read_text(), re.S)
