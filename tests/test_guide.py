@@ -17,7 +17,9 @@ def test_a_csv_becomes_an_adapter_a_report_and_a_latex_table(tmp_path, monkeypat
     guide = "".join(
         (DOCS / f"{page}.md").read_text("utf-8") for page in ("measuring", "training", "checking")
     )
-    guide = guide.replace(SMALL, save_chatty_model(tmp_path / "model")).replace("max_steps=64", "max_steps=2")
+    guide = guide.replace(SMALL, save_chatty_model(tmp_path / "model")).replace(
+        "max_steps=120", "max_steps=2"
+    )
     guide = re.sub(r"(max_new_tokens[ =]|max_completion_length=)16", r"\g<1>2", with_any_teacher(guide))
     (_, table), *snippets = re.findall(r"```(csv|bash|python)\n(.*?)```", guide, re.DOTALL)
     monkeypatch.chdir(tmp_path)

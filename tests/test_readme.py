@@ -43,7 +43,7 @@ def test_the_snippets_measure_train_and_run(tmp_path, monkeypatch, capsys):
     for language, block in SNIPPETS:
         block = block.replace("Qwen/Qwen2.5-7B-Instruct", model).replace(SMALL, model)
         if language == "python":
-            exec(with_any_teacher(block).replace("max_steps=64", "max_steps=2"), {})
+            exec(with_any_teacher(block).replace("max_steps=120", "max_steps=2"), {})
         else:
             for program, *words in commands(block):
                 assert program == "martingale"

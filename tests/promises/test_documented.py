@@ -214,7 +214,7 @@ def follow(release, tmp_path, monkeypatch, capsys, undrawn):
     pair = 'objectives={"consistency": 1, "brier_loss": 10}'
     smaller = {
         r"HuggingFaceTB/SmolLM2-(\d+M|1.7B)-Instruct": model,
-        "max_steps=64": f"max_steps=2, {pair if release == '0.2.0' else 'teacher_min_auc=0'}",
+        "max_steps=(64|120)": f"max_steps=2, {pair if release == '0.2.0' else 'teacher_min_auc=0'}",
         r"(max_new_tokens[ =]|max_completion_length=)16": r"\g<1>2",
         r"\*\*readout\)": "max_questions=12, **readout)",
     }
