@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from martingale_trl import MartingaleConfig
 from martingale_trl.training.batches import Schedule
-from martingale_trl.training.dataset import prepare_dataset
+from martingale_trl.training.dataset import as_records, prepare_dataset
 from martingale_trl.training.tokenization import RecordTokenizer
 
 
@@ -26,11 +26,11 @@ def seconds_to_prepare(count: int) -> float:
             for _ in range(count)
         ]
     )
-    args = MartingaleConfig(use_cpu=True)
+    args = MartingaleConfig(use_cpu=True, reward_mode="martingale")
     encoder = RecordTokenizer(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), args)
     start = time.process_time()
-    schedule = Schedule.for_training(prepare_dataset(dataset, "rows", encoder, args), args, 4, epoch=0)
-    _ = schedule.micro_batches(), schedule.fingerprint
+    data = prepare_dataset(as_records(dataset, "rows"), "rows", encoder, args)
+    _ = Schedule.for_training(data, args, 4, epoch=0).micro_batches(), data.fingerprint
     return time.process_time() - start
 
 

@@ -1,6 +1,7 @@
 """`fine_tune` on one of two CPU ranks, which Accelerate would otherwise not give to DeepSpeed."""
 
 import os
+from functools import wraps
 
 from accelerate import DistributedType, PartialState
 from transformers import training_args
@@ -9,6 +10,7 @@ from trl import SFTTrainer
 from martingale_trl.experiments.plant import fine_tuning as plant
 
 
+@wraps(plant.fine_tune)  # A job reads its arguments by their declared types.
 def fine_tune(*args):
     seen = {}
     build_config, save = plant._sft_config, SFTTrainer.save_model

@@ -21,12 +21,10 @@ from tests.training.helpers import largest_gap
 ROOT = Path(__file__).parents[2]
 
 
-def call(name, function, *args, accelerate_config=None):
-    if accelerate_config is None:
+def call(name, function, *args, **options):
+    if options.get("accelerate_config") is None:
         return pkgutil.resolve_name(function)(*args)
-    return call_once(
-        name, "tests.distributed.distill_rank:fine_tune", *args, accelerate_config=accelerate_config
-    )
+    return call_once(name, "tests.distributed.distill_rank:fine_tune", *args, **options)
 
 
 @pytest.mark.extended
