@@ -83,6 +83,7 @@ def measure(model: str, credit: str, way: str, options: argparse.Namespace) -> d
             output_dir=folder,
             use_cpu=not ON_GPU,
             bf16=fastest_dtype() == "bfloat16",
+            reward_mode="martingale",
             scale_rewards="std",
             learning_rate=0.0,  # Every way and its warm-up then see the same weights.
             per_device_train_batch_size=BATCH,
