@@ -41,7 +41,10 @@ ARCHIVES = {path.stem: path for path in sorted(Path(__file__).parent.glob("store
 # Settings that were removed on purpose, by release and by heading in its settings. The changelog names each.
 BROKEN = {}
 # What each archive holds, so that a pattern which misses some of it is noticed.
-COUNTS = {"0.2.0": {"commands": 35, "yaml files": 31, "settings": 34}}
+COUNTS = {
+    "0.2.0": {"commands": 35, "yaml files": 31, "settings": 34},
+    "0.3.0": {"commands": 37, "yaml files": 32, "settings": 36},
+}
 
 
 @pytest.fixture(autouse=True, params=ARCHIVES)

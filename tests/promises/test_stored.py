@@ -57,6 +57,7 @@ def test_a_lost_key_or_a_changed_figure_is_noticed():
 def test_the_released_archives_are_still_here():
     kept = {str(path.relative_to(ARCHIVES)) for path in ARCHIVES.rglob("*.zip")}
     assert kept >= {"0.1.0.zip", "extras/0.1.0.zip", "0.2.0.zip", "guided/0.2.0.zip"}
+    assert kept >= {"0.3.0.zip", "guided/0.3.0.zip", "documented/0.2.0.zip", "documented/0.3.0.zip"}
 
 
 def test_every_command_prints_what_it_did_and_samples_and_trains_nothing(calls):
@@ -81,10 +82,12 @@ def test_every_field_of_every_record_is_read(calls, tmp_path):
     for path in files:
         rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
         for row, record in zip(rows, read_records(path), strict=True):
-            row |= {"metadata": json.loads(row["metadata"] or "{}")}
-            del row["format_version"]
+            row |= {name: json.loads(row[name] or "{}") for name in row.keys() & {"metadata", "measurement"}}
+            version = row.pop("format_version")
             read = {name: getattr(record, name) for name in row}
-            assert row == read | {"metadata": record.metadata | record.measurement}
+            if version < 3:  # The measurement's settings then stood among the metadata.
+                read["metadata"] = record.metadata | record.measurement
+            assert row == read
     loaded = datasets.Dataset.from_json("records.jsonl", cache_dir=tmp_path / "cache")
     assert loaded["beliefs"] == [record.beliefs for record in read_records("records.jsonl")]
     assert (len(files) > 10, None in loaded["beliefs"]) == (True, True)
