@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from martingale_trl.cli.flags import add_flags, from_flags
+from martingale_trl.cli.flags import add_file_group, add_flags, from_flags
 from martingale_trl.cli.output import show
 from martingale_trl.data.file_format import BeliefFormat
 from martingale_trl.errors import MartingaleError
@@ -20,9 +20,7 @@ def add_belief_flags(parser: ArgumentParser) -> None:
         action="append",
         help="give results for each value of this column; repeat it for each combination of values",
     )
-    group = parser.add_argument_group("reading a file")
-    group.add_argument("--split", help="which split of a data set to read")
-    add_flags(group, BeliefFormat)
+    add_flags(add_file_group(parser), BeliefFormat)
 
 
 def sources_from(args: Namespace, paths: Sequence[str]) -> list[BeliefSource]:

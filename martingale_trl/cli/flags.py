@@ -56,6 +56,13 @@ def add_flags(
         group.add_argument(f"--{name}", help=text.replace("%", "%%"), **options)
 
 
+def add_file_group(parser: ArgumentParser) -> Any:
+    """The group for the flags of a file's format. It opens with `--split`."""
+    group = parser.add_argument_group("reading a file")
+    group.add_argument("--split", help="which split of a data set to read")
+    return group
+
+
 def given_flags(args: Namespace, schema: Any, prefix: str = "") -> dict[str, Any]:
     """The values for `schema`'s fields, without those that were left unset."""
     values = {field.name: getattr(args, prefix + field.name, None) for field in fields(schema)}

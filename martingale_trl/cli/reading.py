@@ -4,7 +4,7 @@ import logging
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from martingale_trl.cli.flags import Command, add_flags
+from martingale_trl.cli.flags import Command, add_file_group, add_flags
 from martingale_trl.cli.output import show
 from martingale_trl.cli.sampling_flags import (
     add_measuring_flags,
@@ -49,9 +49,7 @@ def _add_reread_flags(parser: ArgumentParser) -> None:
         help="keep the beliefs, and add this read-out's view of each prior, for the noise-corrected slope",
     )
     add_reader_flags(parser, default="self_report")
-    group = parser.add_argument_group("reading a file")
-    group.add_argument("--split", help="which split of a data set to read")
-    add_flags(group, FileFormat, without=["outcome_column"])
+    add_flags(add_file_group(parser), FileFormat, without=["outcome_column"])
 
 
 def _reread(args: Namespace) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from martingale_trl.backends.backend import SamplingSettings
 from martingale_trl.backends.backend_config import BackendConfig
-from martingale_trl.cli.flags import add_flags, from_flags, given_flags
+from martingale_trl.cli.flags import add_file_group, add_flags, from_flags, given_flags
 from martingale_trl.cli.output import show
 from martingale_trl.data.file_format import QuestionFormat
 from martingale_trl.data.records import Record
@@ -51,8 +51,7 @@ def add_measuring_flags(parser: ArgumentParser, with_model: bool = True) -> None
     add_flags(group, SamplingSettings, without=_COMMON)
     add_flags(parser.add_argument_group("policy"), BackendConfig, without=("model", *_COMMON))
     add_flags(parser.add_argument_group("prompt"), PromptSettings)
-    group = parser.add_argument_group("reading a file")
-    group.add_argument("--split", help="which split of a data set to read")
+    group = add_file_group(parser)
     group.add_argument(
         "--resolutions", metavar="FILE", help="the resolution set of a ForecastBench question set"
     )

@@ -105,6 +105,10 @@ class PolicyConfig(BaseConfig):
     logging_nan_inf_filter: bool = setting(False, "Has no effect: a non-finite loss stops the run.")
     remove_unused_columns: bool = setting(False, "Has no effect: the trainer reads its own columns.")
 
+    @property
+    def shows_progress(self) -> bool:
+        return self.should_log and not self.disable_tqdm
+
     def __post_init__(self) -> None:
         check_config(self)
         if self.deepspeed:

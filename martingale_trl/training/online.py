@@ -254,9 +254,8 @@ class OnlineMartingaleTrainer(PolicyTrainer):
         if args.builtin_evidence:
             teacher.require_evidence(self._questions)
         reached = [q for n in range(self._reached_generations) for q in self._generation_batch(0, n)[0]]
-        shows_bar = args.should_log and not args.disable_tqdm  # The steps' bar stands still meanwhile.
         targets, finding = teacher.ask(
-            self._rollout, reached, self._measuring, args.teacher_min_auc, shows_bar
+            self._rollout, reached, self._measuring, args.teacher_min_auc, args.shows_progress
         )
         self._buffer.targets = teacher.shuffled(targets, args.seed) if args.shuffle_rewards else targets
         if args.should_log:

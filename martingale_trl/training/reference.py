@@ -196,8 +196,7 @@ class RoundReferences(ReferenceLogprobs):
                     )
                     continue
                 passes = [batch.rows for batch in schedule.micro_batches(steps)]
-                is_shown = self._args.should_log and not self._args.disable_tqdm
-                self.score(source, passes, model, scorer, accelerator, is_shown)
+                self.score(source, passes, model, scorer, accelerator, self._args.shows_progress)
                 if source == "ref_model":  # A patched model refers to itself, so only a collection frees it.
                     clear_device_cache(garbage_collection=True)
 
